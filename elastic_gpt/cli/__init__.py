@@ -1,0 +1,59 @@
+"""The `elastic-gpt` command.
+
+Each subcommand is a module with `main(argv) -> int`, imported only when it is asked for, so that
+those which need no torch start at once.
+"""
+
+import difflib
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from elastic_gpt.errors import Error, UserError, report
+
+COMMANDS = {
+    "prepare": "learn a tokenizer and turn text into token shards",
+    "train": "train in one process, without a launcher",
+    "status": "show how a run is doing",
+    "stop": "end a run cleanly, from any machine",
+    "snapshots": "list a run's snapshots, verify them or roll back",
+    "sample": "write text with a run's model",
+    "eval": "score runs on held-out text",
+    "export": "write a model for transformers or ONNX",
+    "drill": "put a local cluster through faults and check the result",
+    "demo": "train on two local nodes, kill one and bring it back",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        return _dispatch(arguments)
+    except Error as error:
+        return report(error)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `elastic-gpt sample RUN | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print("usage: elastic-gpt COMMAND [--help]\n")
+        for name, summary in COMMANDS.items():
+            print(f"  {name:<11}{summary}")
+        return 0
+    name, *rest = arguments
+    if name == "--version":
+        from importlib.metadata import version
+
+        print(version("elastic-gpt"))
+        return 0
+    if name not in COMMANDS:
+        close = difflib.get_close_matches(name, COMMANDS, n=1)
+        fix = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(COMMANDS)}"
+        raise UserError(f"there is no command {name!r}; {fix}")
+    return importlib.import_module(f"elastic_gpt.cli.{name}").main(rest)

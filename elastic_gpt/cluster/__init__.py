@@ -1,0 +1,1 @@
+"""Local nodes and the commands that launch or disturb them."""

@@ -1,0 +1,32 @@
+"""Errors that reach users as one message, without a traceback."""
+
+import sys
+
+
+class Error(Exception):
+    """A failure whose message says all there is to say."""
+
+    exit_code = 1
+
+
+class UserError(Error):
+    """A mistake that the user can mend. The message names the cause and the fix."""
+
+    exit_code = 2
+
+
+class StorageError(Error):
+    """Storage refused an operation, or stayed out of reach through every retry."""
+
+
+def warn(message: str) -> None:
+    """Tell the user of something that does not end the command."""
+    sys.stderr.write(f"warning: {message}\n")  # one write, so that workers' lines stay whole
+    sys.stderr.flush()
+
+
+def report(error: Error) -> int:
+    """Print an error and return the exit code that goes with it."""
+    sys.stderr.write(f"error: {error}\n")
+    sys.stderr.flush()
+    return error.exit_code

@@ -1,0 +1,1 @@
+"""Training across workers: the loop, and the watch that stands beside it."""

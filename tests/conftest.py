@@ -1,0 +1,9 @@
+import os
+
+from hypothesis import settings
+
+pytest_plugins = []
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
