@@ -1,0 +1,220 @@
+"""What a user can choose about training. Each field is a flag and a key in a YAML file."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from elastic_gpt.errors import UserError
+
+BUDGET_UNITS = ("steps", "tokens", "epochs", "minutes")
+
+
+def _option(default: Any, text: str, **bounds: float) -> Any:
+    """A field with its help text, and any of the bounds `least`, `above`, `below` and `most`."""
+    return field(default=default, metadata={"help": text, **bounds})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _check_bounds(options: Any, prefix: str = "") -> None:
+    for option in dataclasses.fields(options):
+        value, bounds = getattr(options, option.name), option.metadata
+        if not isinstance(value, int | float):
+            continue
+        for bound, wording, holds in (
+            ("", "a finite number", math.isfinite(value)),
+            ("least", "at least ", value >= bounds.get("least", -math.inf)),
+            ("above", "above ", value > bounds.get("above", -math.inf)),
+            ("below", "below ", value < bounds.get("below", math.inf)),
+            ("most", "at most ", value <= bounds.get("most", math.inf)),
+        ):
+            if not holds:
+                name = flag(prefix + option.name)
+                raise UserError(f"{name} must be {wording}{bounds.get(bound, '')}, not {value}")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    layers: int = _option(4, "transformer blocks", least=1)
+    heads: int = _option(4, "attention heads", least=1)
+    width: int = _option(128, "channels of the residual stream", least=1)
+    context: int = _option(128, "tokens in a sequence", least=1)
+    dropout: float = _option(0.0, "dropout probability", least=0, below=1)
+    positions: Literal["rotary", "learned"] = _option("rotary", "how positions are encoded")
+    activation: Literal["gelu", "gelu_tanh"] = _option("gelu", "exact GELU, or GPT-2's form")
+
+    def __post_init__(self) -> None:
+        _check_bounds(self, "model.")
+        if self.width % self.heads:
+            raise UserError(f"--model.heads {self.heads} must divide --model.width {self.width}")
+        if self.positions == "rotary" and self.width // self.heads % 2:
+            raise UserError(
+                "rotary positions turn pairs of channels, so --model.width / --model.heads must "
+                f"be even, not {self.width // self.heads}"
+            )
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: Literal["adamw", "muon"] = _option("adamw", "muon takes the blocks' matrices from AdamW")
+    lr: float = _option(6e-4, "peak learning rate", above=0)
+    beta1: float = _option(0.9, "AdamW's decay of the first moment", least=0, below=1)
+    beta2: float = _option(0.95, "AdamW's decay of the second moment", least=0, below=1)
+    weight_decay: float = _option(0.1, "decoupled decay, on matrices only", least=0)
+    clip: float = _option(1.0, "largest gradient norm; 0 turns clipping off", least=0)
+
+    def __post_init__(self) -> None:
+        _check_bounds(self, "optimizer.")
+
+
+@dataclass(frozen=True)
+class ScheduleConfig:
+    shape: Literal["cosine", "cooldown"] = _option("cosine", "cooldown is flat, then linear")
+    warmup_steps: int = _option(100, "steps of linear warm-up", least=0)
+    floor: float = _option(0.1, "final learning rate, as a share of the peak", least=0, most=1)
+    cooldown: float = _option(0.4, "share of the budget that a cooldown takes", above=0, most=1)
+
+    def __post_init__(self) -> None:
+        _check_bounds(self, "schedule.")
+
+
+@dataclass(frozen=True)
+class Budget:
+    unit: str  # one of BUDGET_UNITS
+    amount: float
+
+    def __str__(self) -> str:
+        return f"{self.amount:,.12g} {self.unit.removesuffix('s' if self.amount == 1 else '')}"
+
+
+@dataclass(frozen=True)
+class Interval:
+    """Every so many steps, or every so many seconds."""
+
+    steps: int | None = None
+    seconds: float | None = None
+
+    @classmethod
+    def parse(cls, text: str | int) -> Interval:
+        match = re.fullmatch(r"(\d+)|(\d*\.?\d+)([smh])", str(text))
+        if not match or not float(match[1] or match[2]):
+            raise UserError(
+                f"--snapshot-every takes steps (50) or a time (30s, 5m, 1h), not {text!r}"
+            )
+        if match[1]:
+            return cls(steps=int(match[1]))
+        return cls(seconds=float(match[2]) * {"s": 1, "m": 60, "h": 3600}[match[3]])
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+
+    steps: int | None = _option(None, "budget in optimizer steps", least=1)
+    tokens: float | None = _option(None, "budget in tokens, such as 8e8", least=1)
+    epochs: float | None = _option(None, "budget in passes over the data", above=0)
+    minutes: float | None = _option(None, "budget in minutes of training", above=0)
+
+    batch: int = _option(16, "most sequences that a worker takes in one pass", least=1)
+    global_batch: int = _option(16, "sequences in a step, over all workers", least=1)
+    seed: int = _option(0, "decides the first weights, the order and dropout", least=0, below=2**63)
+    init_from: str | None = _option(None, "start from a run, an export or a Hugging Face GPT-2")
+
+    device: Literal["auto", "cpu", "cuda"] = _option("auto", "auto takes a GPU if there is one")
+    precision: Literal["auto", "bf16", "fp32"] = _option("auto", "auto is bf16 where it is native")
+    reduce_precision: Literal["fp32", "bf16"] = _option("fp32", "of gradients on the network")
+    compile: bool = _option(False, "use torch.compile")
+    exact: bool = _option(False, "the same bits at any worker count and through any fault")
+    parallel: Literal["ddp", "fsdp"] = _option("ddp", "replicate the state, or shard it")
+    checkpoint_activations: bool = _option(False, "recompute each block in the backward pass")
+
+    log_every: int = _option(10, "steps between logged steps", least=1)
+    eval_every: int = _option(250, "steps between evaluations; 0 for the end only", least=0)
+    eval_tokens: int = _option(131_072, "size of the fixed held-out set; 0 for none", least=0)
+    sample_tokens: int = _option(64, "length of the sample at an evaluation; 0 for none", least=0)
+    snapshot_every: int | str = _option("5m", "steps (50) or a time (30s, 5m, 1h)")
+    keep_snapshots: int = _option(3, "how many snapshots to keep", least=1)
+
+    peer_timeout: float = _option(10.0, "seconds of silence after which a peer is lost", least=1)
+    stall_timeout: float = _option(120.0, "least seconds without progress in a stall", least=1)
+    join_timeout: float = _option(120.0, "seconds for the workers to find each other", least=1)
+
+    def __post_init__(self) -> None:
+        _check_bounds(self)
+        Interval.parse(self.snapshot_every)
+        budgets = [flag(unit) for unit in BUDGET_UNITS if getattr(self, unit) is not None]
+        if len(budgets) > 1:
+            raise UserError(f"give one budget, not {' and '.join(budgets)}")
+        sharded = self.parallel == "fsdp"
+        for applies, first, second, reason in (
+            (self.exact and self.minutes, "--exact", "--minutes", "a clock would set the rate"),
+            (self.exact and self.compile, "--exact", "--compile", "it picks kernels by timing"),
+            (self.exact and sharded, "--exact", "--parallel fsdp", "shards are summed as floats"),
+            (
+                self.exact and self.reduce_precision == "bf16",
+                "--exact",
+                "--reduce-precision bf16",
+                "an exact sum is made of 64-bit integers",
+            ),
+            (
+                sharded and self.optimizer.name == "muon",
+                "--parallel fsdp",
+                "Muon",
+                "Muon needs whole matrices; use --optimizer.name adamw",
+            ),
+        ):
+            if applies:
+                raise UserError(f"{first} cannot be combined with {second}: {reason}")
+
+    @property
+    def budget(self) -> Budget | None:
+        """None leaves a run its own budget, and gives a new run one epoch."""
+        for unit in BUDGET_UNITS:
+            if (amount := getattr(self, unit)) is not None:
+                return Budget(unit, amount)
+        return None
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.global_batch * self.model.context
+
+    def flat(self) -> dict[str, Any]:
+        """Every option under its dotted name."""
+        flat = {}
+        for name, value in dataclasses.asdict(self).items():
+            if isinstance(value, dict):
+                flat.update({f"{name}.{key}": inner for key, inner in value.items()})
+            else:
+                flat[name] = value
+        return flat
+
+    @classmethod
+    def from_flat(cls, flat: dict[str, Any]) -> Config:
+        """The inverse of `flat`. Options that are left out take their defaults."""
+
+        def group(prefix: str) -> dict[str, Any]:
+            return {
+                n.rpartition(".")[2]: v for n, v in flat.items() if n.rpartition(".")[0] == prefix
+            }
+
+        return cls(
+            model=ModelConfig(**group("model")),
+            optimizer=OptimizerConfig(**group("optimizer")),
+            schedule=ScheduleConfig(**group("schedule")),
+            **group(""),
+        )
+
+    def fixed(self) -> dict[str, Any]:
+        """The options that make a run the run that it is, and so cannot change."""
+        names = {"global_batch", "seed", "exact", "optimizer.name"}
+        if self.exact:
+            names |= {"batch", "precision"}
+        return {n: v for n, v in self.flat().items() if n in names or n.startswith("model.")}

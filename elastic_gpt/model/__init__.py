@@ -1,0 +1,1 @@
+"""The GPT, and what can be done with its weights."""

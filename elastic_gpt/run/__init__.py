@@ -1,0 +1,1 @@
+"""The run folder: its description, snapshots, generations, events and status."""

@@ -1,0 +1,110 @@
+"""A run: a folder that stands alone, at any URL. docs/formats.md describes what is in it."""
+
+import json
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any
+
+from elastic_gpt.config import Config, flag
+from elastic_gpt.errors import UserError
+from elastic_gpt.run.generations import Generations
+from elastic_gpt.run.snapshots import Snapshots
+from elastic_gpt.storage import Folder
+
+FORMAT = 1
+HELD_OUT_CHARACTERS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a run trains, and on what. It is written once."""
+
+    options: dict[str, Any]  # as the run was created; each generation records its own
+    vocab_size: int
+    tokenizer_sha256: str
+    data_url: str
+    data_fingerprint: str
+    train_tokens: int
+    created: float = field(default_factory=time.time)
+
+    @property
+    def config(self) -> Config:
+        return Config.from_flat(self.options)
+
+    def differences(self, wanted: "Description") -> list[str]:
+        """Why `wanted` is another run than this one."""
+        ours, theirs = self.config.fixed(), wanted.config.fixed()
+        found = [
+            f"{flag(name)} is {theirs[name]}, but the run has {value}"
+            for name, value in ours.items()
+            if theirs.get(name, value) != value
+        ]
+        if wanted.tokenizer_sha256 != self.tokenizer_sha256:
+            found.append(f"the tokenizer of {wanted.data_url} is not the run's tokenizer")
+        if wanted.data_fingerprint != self.data_fingerprint:
+            found.append(
+                f"the data set {wanted.data_url} (fingerprint {wanted.data_fingerprint[:12]}) is "
+                f"not the run's data set {self.data_url} ({self.data_fingerprint[:12]})"
+            )
+        return found
+
+
+class Run:
+    def __init__(self, url: str) -> None:
+        self.folder = Folder(url)
+        self.snapshots = Snapshots(self.folder / "snapshots")
+        self.generations = Generations(self.folder / "generations")
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    @classmethod
+    def open(cls, url: str) -> "Run":
+        """A run that exists."""
+        run = cls(url)
+        if run.read_description() is None:
+            raise UserError(f"there is no run at {run}: give the --out of a training command")
+        return run
+
+    @cached_property
+    def description(self) -> Description:
+        description = self.read_description()
+        assert description is not None
+        return description
+
+    def read_description(self) -> Description | None:
+        """None if the run has not been created."""
+        stored = self.folder.read_json("run.json")
+        if stored is None and not self.snapshots.names():
+            return None
+        stored = stored or {}
+        version = stored.pop("format", None)
+        if isinstance(version, int) and version > FORMAT:
+            raise UserError(f"{self} has run format {version}; upgrade elastic-gpt to open it")
+        try:
+            return Description(**stored)
+        except TypeError:
+            raise UserError(
+                f"{self}/run.json is missing or damaged; restore it, or choose another --out"
+            ) from None
+
+    def create(self, description: Description, tokenizer: bytes, held_out: Iterable[str]) -> None:
+        self.folder.publish("tokenizer.json", tokenizer)
+        rows = (json.dumps({"text": text}) + "\n" for text in held_out)
+        self.folder.publish("held-out.jsonl", "".join(rows).encode())
+        self.folder.publish_json("run.json", {"format": FORMAT, **asdict(description)})
+
+    def tokenizer_json(self) -> bytes:
+        return self._read("tokenizer.json")
+
+    def held_out(self) -> list[str]:
+        """The documents of the first `HELD_OUT_CHARACTERS` held-out characters."""
+        return [json.loads(row)["text"] for row in self._read("held-out.jsonl").splitlines()]
+
+    def _read(self, name: str) -> bytes:
+        try:
+            return self.folder.read(name)
+        except FileNotFoundError:
+            raise UserError(f"{self}/{name} is missing; copy the whole run folder") from None

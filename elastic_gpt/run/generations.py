@@ -1,0 +1,96 @@
+"""Generations: one numbered folder for each group of workers that has trained a run.
+
+Each file in it has one writer. Readers take a file that they cannot parse for one that is not
+there yet, since some stores show a file while it is being written.
+"""
+
+from __future__ import annotations
+
+import json
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from elastic_gpt.errors import Error
+from elastic_gpt.storage import Folder
+
+HEARTBEAT_INTERVAL_S = 1.0
+
+Record = dict[str, Any]
+Request = Literal["stop", "hand-over"]
+# How a generation ended, most telling first: workers may record different views of one end.
+OUTCOMES = ("finished", "stopped", "failed", "signalled", "interrupted")
+
+
+class Replaced(Error):
+    """A later generation has the run now."""
+
+
+@dataclass(frozen=True)
+class Generation:
+    number: int
+    folder: Folder
+
+    def start(self) -> Record:
+        return self.folder.read_json("start.json") or {}
+
+    def heartbeats(self) -> list[Record]:
+        """Rank 0's, and that of any worker that took on the rescue; newest first."""
+        return sorted(self._records("heartbeat-"), key=lambda beat: beat["time"], reverse=True)
+
+    def heartbeat(self) -> Record:
+        return next(iter(self.heartbeats()), {})
+
+    def end(self) -> Record | None:
+        return min(self._records("end-"), key=lambda e: OUTCOMES.index(e["outcome"]), default=None)
+
+    def beat(self, rank: int, news: Record) -> None:
+        record = {**news, "time": time.time()}
+        self.folder.publish_json(f"heartbeat-{rank}.json", record, durable=False)
+
+    def record_end(self, rank: int, outcome: str, cause: str, step: int | None) -> None:
+        record = {"outcome": outcome, "cause": cause, "step": step, "time": time.time()}
+        self.folder.publish_json(f"end-{rank}.json", record)
+
+    def request(self, what: Request) -> None:
+        self.folder.publish(what, b"")
+
+    def requests(self) -> set[str]:
+        return {"stop", "hand-over"}.intersection(self.folder.names())
+
+    def count_failed_join(self, agent: str, cause: str) -> int:
+        """Note that a worker could not form the next group, and count its agent's such notes."""
+        record = {"agent": agent, "cause": cause, "time": time.time()}
+        self.folder.publish_json(f"failed-join-{secrets.token_hex(4)}.json", record)
+        return sum(note["agent"] == agent for note in self._records("failed-join-"))
+
+    def _records(self, prefix: str) -> list[Record]:
+        names = (name for name in self.folder.names() if name.startswith(prefix))
+        return [record for name in names if (record := self.folder.read_json(name))]
+
+
+class Generations:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    def __getitem__(self, number: int) -> Generation:
+        """Generations count from 1. Number 0 holds the notes made before the first."""
+        return Generation(number, self._folder / f"{number:06}")
+
+    def latest_number(self) -> int:
+        return max((int(name) for name in self._folder.names() if name.isdecimal()), default=0)
+
+    def newest_first(self) -> Iterator[Generation]:
+        return (self[number] for number in range(self.latest_number(), 0, -1))
+
+    def claim(self, number: int, record: Record) -> Generation | None:
+        """Begin a generation, unless someone else has just taken that number."""
+        record = {**record, "time": time.time(), "nonce": secrets.token_hex(8)}
+        claimed = self[number].folder.claim("start.json", json.dumps(record, indent=1).encode())
+        return self[number] if claimed else None
+
+    def check_is_latest(self, generation: Generation) -> None:
+        if (latest := self.latest_number()) > generation.number:
+            raise Replaced(f"generation {latest} has taken over from {generation.number}")

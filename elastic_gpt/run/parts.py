@@ -1,0 +1,61 @@
+"""Tensors as safetensors files of bounded size."""
+
+import json
+import struct
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import safetensors.numpy
+import xxhash
+
+from elastic_gpt.storage import Buffer
+
+Tensors = Iterable[tuple[str, np.ndarray]]
+Part = dict[str, np.ndarray]
+
+PART_BYTES = 32 * 2**20
+
+
+def split(tensors: Tensors, limit: int) -> Iterator[Part]:
+    """Group tensors in order. One that is larger than the limit gets a part to itself."""
+    part: Part = {}
+    size = 0
+    for name, array in tensors:
+        if part and size + array.nbytes > limit:
+            yield part
+            part, size = {}, 0
+        part[name] = array
+        size += array.nbytes
+    if part:
+        yield part
+
+
+def encode(part: Part) -> list[Buffer]:
+    """A safetensors file as its header followed by views of the tensors.
+
+    The library's writer would copy each tensor twice with the GIL held, stalling the loop.
+    """
+    entries, offset = {}, 0
+    for name, array in part.items():
+        assert array.dtype == np.dtype("<f4"), f"{name} is {array.dtype}"
+        span = [offset, offset + array.nbytes]
+        entries[name] = {"dtype": "F32", "shape": array.shape, "data_offsets": span}
+        offset += array.nbytes
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    return [struct.pack("<Q", len(header)) + header, *map(view, part.values())]
+
+
+def decode(data: bytes) -> Part:
+    return safetensors.numpy.load(data)
+
+
+def view(array: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(array).data.cast("B")
+
+
+def checksum(pieces: Iterable[Buffer]) -> str:
+    digest = xxhash.xxh3_128()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()

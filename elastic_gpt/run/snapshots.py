@@ -1,0 +1,197 @@
+"""Snapshots: immutable folders of tensors, each committed by a manifest that is written last."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from elastic_gpt.errors import Error, UserError
+from elastic_gpt.run import parts
+from elastic_gpt.run.parts import Tensors
+from elastic_gpt.storage import Folder
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+PARTS_IN_FLIGHT = 3
+
+Group = Literal["weights", "optimizer"]
+GROUPS: tuple[Group, ...] = ("weights", "optimizer")
+
+
+class Damaged(Error):
+    """A snapshot is not what its manifest says, as opposed to being out of reach."""
+
+
+@dataclass(frozen=True, order=True)
+class SnapshotName:
+    """Names sort from oldest to newest. No two attempts to write share one."""
+
+    generation: int
+    step: int
+    writer: int
+    attempt: str = field(default_factory=lambda: secrets.token_hex(3))
+
+    def __str__(self) -> str:
+        return f"g{self.generation:06}-s{self.step:09}-r{self.writer}-{self.attempt}"
+
+    @classmethod
+    def parse(cls, text: str) -> SnapshotName | None:
+        match = re.fullmatch(r"g(\d{6,})-s(\d{9,})-r(\d+)-([0-9a-f]+)", text)
+        return cls(int(match[1]), int(match[2]), int(match[3]), match[4]) if match else None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    name: SnapshotName
+    folder: Folder
+    manifest: dict[str, Any]
+
+    @property
+    def progress(self) -> dict[str, Any]:
+        return self.manifest["progress"]
+
+    @property
+    def weights_sha256(self) -> str:
+        return self.manifest["weights_sha256"]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(part["bytes"] for group in GROUPS for part in self.manifest[group])
+
+    def tensors(self, group: Group) -> Iterator[tuple[str, np.ndarray]]:
+        """Read a part at a time, yielding nothing of a part until its checksum holds."""
+        for part in self.manifest[group]:
+            yield from sorted(parts.decode(self._read(part)).items())
+
+    def verify(self) -> None:
+        for group in GROUPS:
+            for part in self.manifest[group]:
+                self._read(part)
+
+    def _read(self, part: dict[str, Any]) -> bytes:
+        try:
+            data = self.folder.read(part["file"])
+        except FileNotFoundError:
+            raise Damaged(f"{part['file']} is missing") from None
+        if len(data) != part["bytes"]:
+            raise Damaged(f"{part['file']} has {len(data)} bytes instead of {part['bytes']}")
+        if parts.checksum([data]) != part["xxh3_128"]:
+            raise Damaged(f"{part['file']} does not match its checksum")
+        return data
+
+
+class Snapshots:
+    def __init__(self, folder: Folder, part_bytes: int = parts.PART_BYTES) -> None:
+        self._folder = folder
+        self._part_bytes = part_bytes
+
+    def names(self) -> list[SnapshotName]:
+        """Newest first, including writes that are under way or were cut short."""
+        return sorted(filter(None, map(SnapshotName.parse, self._folder.names())), reverse=True)
+
+    def open(self, name: SnapshotName) -> Snapshot | None:
+        """None if it was never committed. Raises `Damaged` if its manifest is."""
+        folder = self._folder / str(name)
+        try:
+            manifest = json.loads(folder.read(MANIFEST))
+            intact = manifest.pop("checksum") == _seal(manifest)
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            intact = False
+        if not intact:
+            raise Damaged(f"{MANIFEST} does not match its checksum")
+        if manifest["format"] > FORMAT:
+            raise UserError(
+                f"{folder} has snapshot format {manifest['format']}; upgrade elastic-gpt to open it"
+            )
+        return Snapshot(name, folder, manifest)
+
+    def committed(self) -> Iterator[Snapshot]:
+        """Those with an intact manifest, newest first. Their parts are checked as they are read."""
+        for name in self.names():
+            try:
+                if snapshot := self.open(name):
+                    yield snapshot
+            except Damaged:
+                continue
+
+    def write(
+        self,
+        name: SnapshotName,
+        progress: dict[str, Any],
+        weights: Tensors,
+        optimizer: Tensors,
+        before_commit: Callable[[], None] = lambda: None,
+    ) -> Snapshot:
+        """Write and commit. Weights come sorted by name, so that equal weights hash alike.
+
+        The tensors are drawn a few parts ahead of the writing, so they may be produced on demand.
+        """
+        folder = self._folder / str(name)
+        digest = hashlib.sha256()
+
+        def hashed() -> Tensors:
+            for tensor_name, array in weights:
+                digest.update(f"{tensor_name} {list(array.shape)}\n".encode())
+                digest.update(parts.view(array))
+                yield tensor_name, array
+
+        manifest = {
+            "format": FORMAT,
+            "progress": progress,
+            "weights": self._write_group(folder, "weights", hashed()),
+            "optimizer": self._write_group(folder, "optimizer", optimizer),
+            "weights_sha256": digest.hexdigest(),
+            "written": time.time(),
+        }
+        before_commit()
+        folder.publish_json(MANIFEST, {**manifest, "checksum": _seal(manifest)})
+        return Snapshot(name, folder, manifest)
+
+    def prune(self, own: SnapshotName, keep: int, damaged: Collection[SnapshotName] = ()) -> None:
+        """Keep `own`, which the caller has just committed, and the newest `keep - 1` before it.
+
+        Anything newer is left alone: the caller may have been replaced without knowing it yet.
+        """
+        kept = [s.name for s in self.committed() if s.name < own and s.name not in damaged]
+        for name in self.names():
+            if name < own and name not in kept[: keep - 1]:
+                self.discard(name)
+
+    def discard(self, name: SnapshotName) -> None:
+        (self._folder / str(name)).delete(MANIFEST)  # first, so that it is absent and not damaged
+        self._folder.delete(str(name))
+
+    def _write_group(self, folder: Folder, group: Group, tensors: Tensors) -> list[dict[str, Any]]:
+        def write_part(file: str, part: parts.Part) -> dict[str, Any]:
+            pieces = parts.encode(part)
+            folder.publish(file, pieces)
+            return {
+                "file": file,
+                "bytes": sum(map(len, pieces)),
+                "xxh3_128": parts.checksum(pieces),
+            }
+
+        written = []
+        in_flight: deque[Future[dict[str, Any]]] = deque()
+        with ThreadPoolExecutor(PARTS_IN_FLIGHT, "snapshot-part") as pool:
+            for index, part in enumerate(parts.split(tensors, self._part_bytes)):
+                if len(in_flight) == PARTS_IN_FLIGHT:
+                    written.append(in_flight.popleft().result())
+                in_flight.append(pool.submit(write_part, f"{group}-{index:05}.safetensors", part))
+            return written + [future.result() for future in in_flight]
+
+
+def _seal(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
