@@ -1,0 +1,67 @@
+"""A worker's way to ask for a new round.
+
+An agent restarts its workers for free when its backend reports a waiting node, but spends one of
+`--max-restarts` when a worker fails. So a worker that has lost a peer does not exit: it saves,
+calls `Regrouper.request()` and waits for its agent's SIGTERM.
+"""
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from elastic_gpt.rendezvous.launcher import find_launcher, under_torchrun
+
+# Set by an etcd3 agent, anew for each round. Creating the file that it names asks for a new round.
+REQUEST_FILE_VARIABLE = "ELASTIC_GPT_REGROUP_FILE"
+_PATIENCE_S = 3.0
+
+_logger = logging.getLogger(__name__)
+
+
+class Regrouper:
+    def __init__(self, backend: str, ask: Callable[[], None]) -> None:
+        self.backend = backend
+        self._ask = ask
+        self._attempt: threading.Thread | None = None
+
+    def request(self) -> None:
+        """Ask for a new round. Returns within three seconds and never raises.
+
+        An attempt can fail unseen, so repeat it until SIGTERM comes. Repeats cost no second
+        restart: an agent enters no round while one of its old workers lives.
+        """
+        if self._attempt is None or not self._attempt.is_alive():
+            self._attempt = threading.Thread(target=self._try, name="regroup", daemon=True)
+            self._attempt.start()
+        self._attempt.join(_PATIENCE_S)
+
+    def _try(self) -> None:
+        try:
+            self._ask()
+        except Exception:
+            _logger.debug("could not ask for a new round", exc_info=True)
+
+
+def find_regrouper() -> Regrouper | None:
+    """This worker's regrouper; None where the backend cannot restart workers for free."""
+    if request_file := os.environ.get(REQUEST_FILE_VARIABLE):
+        return Regrouper("etcd3", Path(request_file).touch)
+    launcher = find_launcher()
+    if launcher is None or launcher.backend not in ("etcd", "etcd-v2"):
+        return None
+    from elastic_gpt.rendezvous.stock import announce_waiting
+
+    return Regrouper(launcher.backend, partial(announce_waiting, launcher))
+
+
+def backend_name() -> str | None:
+    """The launcher's `--rdzv-backend`: None without torchrun, "unknown" if it cannot be read."""
+    if not under_torchrun():
+        return None
+    if REQUEST_FILE_VARIABLE in os.environ:
+        return "etcd3"
+    launcher = find_launcher()
+    return launcher.backend if launcher else "unknown"

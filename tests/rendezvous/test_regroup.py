@@ -1,0 +1,78 @@
+"""A worker's request for a new round, on torch's own backends."""
+
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from elastic_gpt.rendezvous.launcher import torchrun_words
+from elastic_gpt.rendezvous.regroup import Regrouper, backend_name, find_regrouper
+from tests.rendezvous.jobs import nth_worker, workers
+
+
+@pytest.mark.parametrize(
+    ("backend", "options"),
+    [("etcd", "etcd_prefix=/elsewhere"), ("etcd-v2", "keep_alive_interval=5")],
+)
+def test_a_request_restarts_the_workers_once_and_for_free(etcd, job, backend, options):
+    if not etcd.serves_v2:
+        pytest.skip("this etcd has no v2 API")
+    node = job.start(
+        *("--rdzv_backend", backend, "--rdzv-id=job", "--rdzv-conf", options),
+        "--local-addr=127.0.0.1",
+        env={"PET_RDZV_ENDPOINT": etcd.endpoint},
+    )
+    first = nth_worker(node, 1)
+    assert first["backend"] == first["regrouper"] == backend
+    job.tell("ask", first)
+    assert nth_worker(node, 2)["restarts"] == 0
+    job.tell("finish")
+    assert node.wait() == 0
+    assert len(workers(node)) == 2
+
+
+def test_c10d_has_no_regrouper(job):
+    worker = nth_worker(job.start("--standalone", "--local-addr=127.0.0.1"), 1)
+    assert (worker["backend"], worker["regrouper"]) == ("c10d", None)
+
+
+def test_without_torchrun_there_is_no_backend():
+    assert backend_name() is None
+    assert find_regrouper() is None
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("/venv/bin/python /venv/bin/torchrun --nnodes 1:2 x.py", "--nnodes 1:2 x.py"),
+        ("python -u -m torch.distributed.run -m train", "-m train"),
+        ("python -mtorch.distributed.launch x.py", "x.py"),
+        ("bash run.sh", None),
+    ],
+)
+def test_wrappers_count_as_torchrun(command, expected):
+    assert torchrun_words(command.split()) == (expected and expected.split())
+
+
+def test_a_request_neither_raises_nor_hangs_nor_piles_up(monkeypatch):
+    monkeypatch.setattr("elastic_gpt.rendezvous.regroup._PATIENCE_S", 0.1)
+    Regrouper("etcd", lambda: 1 / 0).request()
+    calls, release = [], threading.Event()
+    regrouper = Regrouper("etcd", lambda: (calls.append(1), release.wait()))
+    regrouper.request()
+    regrouper.request()
+    release.set()
+    assert calls == [1]
+
+
+def test_the_entry_point_and_the_regrouper_import_nothing_heavy():
+    code = """
+import sys
+from elastic_gpt.rendezvous import etcd3_backend
+etcd3_backend()
+assert not {"torch", "etcd3gw", "requests", "psutil"} & set(sys.modules)
+import elastic_gpt.rendezvous.regroup
+assert not {"torch", "etcd3gw", "requests"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
