@@ -1,0 +1,67 @@
+// The Python module elastic_gpt.tokenizer._bpe. All real work runs with the GIL released.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "encoder.h"
+#include "learner.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace {
+
+// Views of a sequence of `bytes`. The tuple keeps them alive whatever other threads do to a list.
+struct Borrowed {
+  explicit Borrowed(const py::sequence& sequence) : owner(sequence) {
+    texts.reserve(owner.size());
+    for (const py::handle text : owner) {
+      if (!PyBytes_Check(text.ptr())) throw py::type_error("texts must be bytes");
+      texts.emplace_back(PyBytes_AS_STRING(text.ptr()), PyBytes_GET_SIZE(text.ptr()));
+    }
+  }
+
+  py::tuple owner;
+  bpe::Texts texts;
+};
+
+template <class Out>
+py::array_t<Out> encode(bpe::Encoder<Out>& encoder, const py::sequence& texts,
+                        std::optional<Out> end, size_t threads) {
+  const Borrowed borrowed(texts);
+  py::array_t<Out> ids(encoder.capacity(borrowed.texts));  // pages never written cost nothing
+  Out* const out = ids.mutable_data();
+  size_t size;
+  {
+    const py::gil_scoped_release released;
+    size = encoder.encode(borrowed.texts, end, threads, out);
+  }
+  ids.resize({size}, /*refcheck=*/false);
+  return ids;
+}
+
+void count(bpe::Learner& learner, const py::sequence& texts, size_t threads) {
+  const Borrowed borrowed(texts);
+  const py::gil_scoped_release released;
+  learner.count(borrowed.texts, threads);
+}
+
+template <class Out>
+void bind_encoder(py::module_& module, const char* name) {
+  py::class_<bpe::Encoder<Out>>(module, name)
+      .def(py::init<const std::vector<bpe::Merge>&>(), "merges"_a)
+      .def("encode", &encode<Out>, "texts"_a, "end"_a, "threads"_a);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_bpe, module) {
+  bind_encoder<uint16_t>(module, "Encoder16");
+  bind_encoder<uint32_t>(module, "Encoder32");
+  py::class_<bpe::Learner>(module, "Learner")
+      .def(py::init<>())
+      .def("count", &count, "texts"_a, "threads"_a)
+      .def("learn", &bpe::Learner::learn, "limit"_a, py::call_guard<py::gil_scoped_release>())
+      .def_property_readonly("distinct_bytes", &bpe::Learner::distinct_bytes);
+  module.def("next_cut", &bpe::next_cut, "text"_a, "start"_a);
+}

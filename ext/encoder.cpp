@@ -1,0 +1,133 @@
+#include "encoder.h"
+
+#include <deque>
+#include <limits>
+#include <stdexcept>
+#include <string>
+
+namespace bpe {
+
+template <class Out>
+class Encoder<Out>::Worker {
+ public:
+  explicit Worker(const Merger& merger) : merger_(merger) {}
+
+  // Encodes a task into this worker's own buffer, and returns the number of ids.
+  size_t encode(const Task& task, std::optional<Out> end, size_t cache_bytes) {
+    if (cache_.bytes > cache_bytes) cache_ = Cache();  // the common chunks are soon back
+    size_t capacity = sizeof(Inline) / sizeof(Out);
+    for (const Span& span : task) capacity += span.bytes.size() + 1;
+    if (buffer_.size() < capacity) buffer_.resize(capacity);
+
+    Out* out = buffer_.data();
+    for (const Span& span : task) {
+      out = encode(span.bytes, out);
+      if (end && span.ends_text) *out++ = *end;
+    }
+    return out - buffer_.data();
+  }
+
+  const Out* ids() const { return buffer_.data(); }
+
+ private:
+  // The tokens of a chunk, copied out whole with one store. What follows them is overwritten next.
+  struct Inline {
+    static constexpr size_t kMaxSize = 16 / sizeof(Out) - 1;
+    Out ids[kMaxSize];
+    Out size;
+  };
+
+  struct Cache {
+    FlatMap<ShortKey, Inline> common;
+    FlatMap<LongKey, std::vector<Out>> others;  // too many bytes or tokens for `common`
+    std::deque<std::string> other_keys;
+    size_t bytes = 0;  // an upper estimate: a table that has just grown is a quarter full
+  };
+
+  Out* encode(std::string_view text, Out* out) {
+    const char* const limit = text.data() + text.size();
+    for_each_chunk(text, [&](std::string_view chunk) {
+      const bool is_short = chunk.size() <= ShortKey::kMaxSize;
+      const Inline* known = is_short ? cache_.common.find({chunk, limit}) : nullptr;
+      if (__builtin_expect(known != nullptr, 1)) {
+        std::memcpy(out, known, sizeof(Inline));
+        out += known->size;
+      } else {
+        out = encode_uncommon(chunk, out);
+      }
+    });
+    return out;
+  }
+
+  [[gnu::noinline]] Out* encode_uncommon(std::string_view chunk, Out* out) {
+    LongKey key(chunk);
+    if (const std::vector<Out>* known = cache_.others.find(key))
+      return std::copy(known->begin(), known->end(), out);
+
+    merger_.merge(chunk, merged_);
+    if (chunk.size() <= ShortKey::kMaxSize && merged_.size() <= Inline::kMaxSize) {
+      Inline& entry = cache_.common[{chunk, chunk.data() + chunk.size()}];
+      std::copy(merged_.begin(), merged_.end(), entry.ids);
+      entry.size = Out(merged_.size());
+      cache_.bytes += 4 * (sizeof(ShortKey) + sizeof(Inline));
+    } else if (chunk.size() <= kLongestCached) {
+      key.bytes = cache_.other_keys.emplace_back(chunk);
+      cache_.others[key].assign(merged_.begin(), merged_.end());
+      cache_.bytes += 256 + chunk.size() + merged_.size() * sizeof(Out);
+    }
+    return std::copy(merged_.begin(), merged_.end(), out);
+  }
+
+  static constexpr size_t kLongestCached = 256;
+
+  const Merger& merger_;
+  Cache cache_;
+  std::vector<Id> merged_;
+  std::vector<Out> buffer_;
+};
+
+template <class Out>
+Encoder<Out>::Encoder(const std::vector<Merge>& merges, size_t cache_bytes, size_t task_bytes)
+    : merger_(merges), cache_bytes_(cache_bytes), task_bytes_(task_bytes) {
+  if (kBytes + merges.size() - 1 > std::numeric_limits<Out>::max())
+    throw std::invalid_argument("the ids are too narrow for this vocabulary");
+}
+
+template <class Out>
+Encoder<Out>::~Encoder() = default;
+
+template <class Out>
+size_t Encoder<Out>::capacity(const Texts& texts) {
+  size_t ids = texts.size();
+  for (std::string_view text : texts) ids += text.size();
+  return ids;
+}
+
+template <class Out>
+size_t Encoder<Out>::encode(const Texts& texts, std::optional<Out> end, size_t threads, Out* out) {
+  const std::vector<Task> tasks = make_tasks(texts, task_bytes_);
+  if (tasks.empty()) return 0;
+  threads = std::clamp<size_t>(threads, 1, tasks.size());
+  const std::lock_guard lock(mutex_);
+  while (workers_.size() < threads) workers_.push_back(std::make_unique<Worker>(merger_));
+
+  // Each task learns from the one before it where its ids belong, and copies them there while they
+  // are still in the processor's cache.
+  std::vector<std::promise<size_t>> promises(tasks.size());
+  std::vector<std::future<size_t>> ends;
+  for (auto& promise : promises) ends.push_back(promise.get_future());
+  run_tasks(tasks.size(), threads, [&](size_t thread, size_t task) {
+    std::promise<size_t> promise = std::move(promises[task]);  // a throw must release the next task
+    Worker& worker = *workers_[thread];
+    const size_t size = worker.encode(tasks[task], end, cache_bytes_ / workers_.size());
+    const size_t start = task == 0 ? 0 : ends[task - 1].get();
+    promise.set_value(start + size);
+    std::copy_n(worker.ids(), size, out + start);
+  });
+  return ends.back().get();
+}
+
+template class Encoder<uint16_t>;
+template class Encoder<uint32_t>;
+
+}  // namespace bpe
