@@ -1,0 +1,115 @@
+"""Learn a tokenizer and turn text into token shards."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from elastic_gpt.cli.arguments import Parser, positive_int
+from elastic_gpt.data.progress import Progress, shown_progress
+from elastic_gpt.errors import UserError, warn
+
+if TYPE_CHECKING:
+    from elastic_gpt.data.manifest import Manifest
+
+TINYSTORIES = "tinystories"
+
+
+def main(argv: Sequence[str]) -> int:
+    options = _parse(argv)
+    if options.threads:
+        os.environ["RAYON_NUM_THREADS"] = str(options.threads)  # for the tokenizers library
+
+    from elastic_gpt.data.prepare import LEARN_BYTES, VOCAB_SIZE, prepare
+    from elastic_gpt.storage import redact
+    from elastic_gpt.tokenizer.loading import load_tokenizer
+
+    started = time.monotonic()
+    tokenizer = None if options.tokenizer is None else load_tokenizer(options.tokenizer)
+    vocab_size = options.vocab_size or VOCAB_SIZE
+    with shown_progress() as progress:
+        sources, valid = _with_downloads(options, progress)
+        manifest = prepare(
+            sources,
+            options.out,
+            valid=valid,
+            vocab_size=vocab_size,
+            tokenizer=tokenizer,
+            learn_bytes=options.learn_mb * 1_000_000 if options.learn_mb else LEARN_BYTES,
+            field=options.field,
+            encoding=options.encoding,
+            threads=options.threads,
+            progress=progress,
+        )
+    if tokenizer is None and manifest.vocab_size < vocab_size:
+        warn(f"the text yields a vocabulary of only {manifest.vocab_size:,}, not {vocab_size:,}")
+    _summarize(manifest, redact(options.out), time.monotonic() - started)
+    return 0
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = Parser("prepare", __doc__)
+    add = parser.add_argument
+    add(
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="a file, folder, glob or URL of plain text, JSON Lines or Parquet (text may be "
+        f"gzip or zstd); or `{TINYSTORIES}`, which is downloaded",
+    )
+    add("--out", required=True, metavar="DATA", help="the folder or URL to write the data set to")
+    add(
+        "--valid",
+        action="append",
+        default=[],
+        metavar="SOURCE",
+        help="held-out text; may be repeated (default: some of the sources' documents)",
+    )
+    add("--vocab-size", type=positive_int, metavar="N", help="the ids to learn (default: 8192)")
+    add(
+        "--learn-mb",
+        type=positive_int,
+        metavar="N",
+        help="learn merges from the first N megabytes (default: 80)",
+    )
+    add(
+        "--tokenizer",
+        metavar="NAME_OR_FILE",
+        help="learn nothing, and use a tokenizer.json, a data set's, or a Hugging Face model's",
+    )
+    add("--field", default="text", help="the field or column that holds the text (default: text)")
+    add("--encoding", help="of text files without a byte order mark (default: utf-8)")
+    add("--threads", type=positive_int, metavar="N", help="default: every core")
+    add("--full", action="store_true", help=f"all 2.2 GB of `{TINYSTORIES}`, not the first 80 MB")
+    options = parser.parse_intermixed_args(argv)
+    if options.tokenizer is not None and (options.vocab_size or options.learn_mb):
+        raise UserError("--tokenizer fixes the vocabulary; drop it, or --vocab-size and --learn-mb")
+    return options
+
+
+def _with_downloads(options: argparse.Namespace, progress: Progress) -> tuple[list[str], list[str]]:
+    """The training and held-out sources, with the word `tinystories` replaced by its files."""
+    if TINYSTORIES not in options.sources:
+        if options.full:
+            raise UserError(f"--full applies only to the source `{TINYSTORIES}`; drop it")
+        return options.sources, options.valid
+    from elastic_gpt.data import tinystories
+
+    valid = options.valid or [str(tinystories.fetch_validation(progress))]
+    train = str(tinystories.fetch_training(progress, full=options.full))
+    return [train if source == TINYSTORIES else source for source in options.sources], valid
+
+
+def _summarize(manifest: Manifest, out: str, seconds: float) -> None:
+    for name, split in (("train", manifest.train), ("valid", manifest.valid)):
+        print(
+            f"{name}: {split.documents:,} documents, {split.bytes:,} bytes, "
+            f"{split.tokens:,} tokens ({split.bytes / split.tokens:.2f} bytes a token)"
+        )
+    print(
+        f"prepared {out} in {seconds:.1f} s: vocabulary {manifest.vocab_size:,}, "
+        f"fingerprint {manifest.fingerprint[:12]}"
+    )

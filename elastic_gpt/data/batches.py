@@ -1,0 +1,81 @@
+"""Documents in batches of bounded size, so that a corpus or one huge document can stream."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from elastic_gpt.errors import UserError
+from elastic_gpt.tokenizer.bpe import next_cut
+
+BATCH_BYTES = 4 << 20
+PIECE_BYTES = 1 << 20
+MAX_RUN_BYTES = 8 << 20
+
+_WORD_GAP = re.compile(rb"(?<=\S) (?=\S)")
+_GAP_WINDOW = 4096
+
+
+class Batch(NamedTuple):
+    """One or more UTF-8 documents. If `unfinished`, the last goes on in the next batch."""
+
+    texts: list[bytes]
+    unfinished: bool = False
+
+
+def cut_long_documents(batches: Iterable[Batch], origin: str) -> Iterator[Batch]:
+    """Cut long documents into pieces, at places that depend on the document alone."""
+    carried = b""
+    for texts, unfinished in batches:
+        if carried:
+            texts, carried = [carried + texts[0], *texts[1:]], b""
+        if not unfinished and max(map(len, texts)) <= PIECE_BYTES:
+            yield Batch(texts)
+            continue
+        for number, text in enumerate(texts, 1):
+            start = 0
+            while cut := _end_of_piece(text, start, origin):
+                yield Batch([text[start:cut]], unfinished=True)
+                start = cut
+            if unfinished and number == len(texts):
+                carried = text[start:]
+            else:
+                yield Batch([text[start:]])
+
+
+def regroup(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Batches of about `BATCH_BYTES`, the same however the documents were spread over files."""
+    group: list[bytes] = []
+    size = 0
+    for texts, unfinished in batches:
+        for text in texts[:-1] if unfinished else texts:
+            group.append(text)
+            size += len(text)
+            if size >= BATCH_BYTES:
+                yield Batch(group)
+                group, size = [], 0
+        if unfinished:
+            yield Batch([*group, texts[-1]], unfinished=True)
+            group, size = [], 0
+    if group:
+        yield Batch(group)
+
+
+def run_too_long(origin: str) -> UserError:
+    return UserError(
+        f"{origin} has an unbroken run of more than {MAX_RUN_BYTES >> 20} MiB of letters, "
+        "punctuation or white space; break it into lines, or leave the file out"
+    )
+
+
+def _end_of_piece(text: bytes, start: int, origin: str) -> int | None:
+    """Any chunk boundary keeps our ids. A gap between words keeps most other tokenizers' too."""
+    earliest = start + PIECE_BYTES
+    if len(text) < earliest + _GAP_WINDOW:
+        return None
+    gap = _WORD_GAP.search(text, earliest, earliest + _GAP_WINDOW)
+    cut = gap.start() if gap else next_cut(text, earliest)
+    if cut - earliest > MAX_RUN_BYTES:
+        raise run_too_long(origin)
+    return cut if cut < len(text) else None

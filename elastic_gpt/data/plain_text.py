@@ -1,0 +1,37 @@
+"""Plain text: documents between `<|endoftext|>` separators, without the white space around them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from elastic_gpt.data.batches import MAX_RUN_BYTES, PIECE_BYTES, Batch, run_too_long
+
+SEPARATOR = b"<|endoftext|>"
+
+
+def read_plain_text(blocks: Iterable[bytes], name: str) -> Iterator[Batch]:
+    rest = b""
+    begun = False  # whether the start of the document in `rest` has been handed on
+    for block in blocks:
+        parts = (rest + block).split(SEPARATOR)
+        rest = parts.pop()
+        if parts:
+            yield from _finished(parts, begun)
+            begun = False
+        if not begun:
+            rest = rest.lstrip()
+        if len(rest) > PIECE_BYTES:
+            # Keep back what may turn out to be a separator, or the white space before one.
+            if certain := rest[: -len(SEPARATOR)].rstrip():
+                yield Batch([certain], unfinished=True)
+                rest, begun = rest[len(certain) :], True
+            if len(rest) > MAX_RUN_BYTES:
+                raise run_too_long(name)
+    yield from _finished([rest], begun)
+
+
+def _finished(parts: list[bytes], begun: bool) -> Iterator[Batch]:
+    texts = [parts.pop(0).rstrip()] if begun else []
+    texts += filter(None, map(bytes.strip, parts))
+    if texts:
+        yield Batch(texts)
