@@ -146,6 +146,7 @@ class Config:
     peer_timeout: float = _option(10.0, "seconds of silence after which a peer is lost", least=1)
     stall_timeout: float = _option(120.0, "least seconds without progress in a stall", least=1)
     join_timeout: float = _option(120.0, "seconds for the workers to find each other", least=1)
+    storage_timeout: float = _option(120.0, "seconds to retry a last snapshot for", least=0)
 
     def __post_init__(self) -> None:
         _check_bounds(self)
@@ -218,3 +219,10 @@ class Config:
         if self.exact:
             names |= {"batch", "precision"}
         return {n: v for n, v in self.flat().items() if n in names or n.startswith("model.")}
+
+    def shared(self) -> dict[str, Any]:
+        """The options that all nodes must agree on. The rest may suit each node's hardware."""
+        own = {"device", "compile", "checkpoint_activations", "init_from"}
+        if not self.exact and self.parallel == "ddp":
+            own |= {"batch", "precision"}
+        return {name: value for name, value in self.flat().items() if name not in own}

@@ -21,14 +21,14 @@ from typing import IO, Any, TypeVar
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from elastic_gpt.errors import StorageError, UserError
+from elastic_gpt.errors import StorageError, UserError, warn
 
 T = TypeVar("T")
 Buffer = bytes | bytearray | memoryview
 
 RETRY_DELAYS_S = (0.1, 0.4, 1.5)
 UNFINISHED_SUFFIX = ".unfinished"
-_NOT_WORTH_RETRYING = (PermissionError, NotADirectoryError, IsADirectoryError)
+_LASTING = (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError, ValueError)
 _SECRET_VARIABLE = re.compile("SECRET|TOKEN|PASSWORD|_KEY")
 
 
@@ -61,7 +61,9 @@ def resolve(url: str | os.PathLike[str]) -> tuple[fsspec.AbstractFileSystem, str
 class Folder:
     """A folder, which need not exist yet. `str(folder)` is its URL without credentials."""
 
-    def __init__(self, url: str | os.PathLike[str]) -> None:
+    def __init__(self, url: str | os.PathLike[str], patience_s: float = 0.0) -> None:
+        """With patience, an outage is waited out for that long, with a warning."""
+        self._patience_s = patience_s
         self._fs, path = resolve(url)
         self._path = path.rstrip("/")
         self._shown = redact(os.fspath(url)).rstrip("/")
@@ -190,19 +192,30 @@ class Folder:
     def _attempt(
         self, verb: str, name: str, action: Callable[[], T], *, missing_is_failure: bool = False
     ) -> T:
-        delays = iter(RETRY_DELAYS_S)
+        deadline = time.monotonic() + self._patience_s
+        tries = 0
         while True:
             try:
                 return action()
             except Exception as error:  # each store has exceptions of its own
                 if isinstance(error, FileNotFoundError) and not missing_is_failure:
                     raise
-                delay = next(delays, None)
-                if delay is None or isinstance(error, _NOT_WORTH_RETRYING):
-                    cause = getattr(error, "strerror", None) or str(error) or repr(error)
-                    where = self / name if name else self
-                    raise StorageError(redact(f"cannot {verb} {where}: {cause}")) from None
-                time.sleep(delay)
+                cause = getattr(error, "strerror", None) or str(error) or repr(error)
+                message = redact(f"cannot {verb} {self / name if name else self}: {cause}")
+                if _will_last(error) or (
+                    tries >= len(RETRY_DELAYS_S) and time.monotonic() >= deadline
+                ):
+                    raise StorageError(message) from None
+            if tries == len(RETRY_DELAYS_S):
+                warn(f"{message}; trying for up to {self._patience_s:g} s")
+            time.sleep(RETRY_DELAYS_S[min(tries, len(RETRY_DELAYS_S) - 1)])
+            tries += 1
+
+
+def _will_last(error: Exception) -> bool:
+    if type(error).__name__ == "NoCredentialsError" or getattr(error, "errno", 0) == errno.EROFS:
+        return True
+    return isinstance(error, _LASTING) or "bucket does not exist" in str(error)
 
 
 def _protocols(filesystem: fsspec.AbstractFileSystem) -> Sequence[str]:

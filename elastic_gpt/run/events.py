@@ -50,7 +50,7 @@ def read_events(run_folder: Folder) -> Iterator[Record]:
 
 
 def history(run_folder: Folder) -> list[Record]:
-    """The events that led to the run's present state: steps that were lost or undone are left out."""
+    """The events that led to the run's present state, without steps that were lost or undone."""
     kept: dict[tuple[int, str], Record] = {}
     for event in read_events(run_folder):
         if event["kind"] == "start":

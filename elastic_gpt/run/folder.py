@@ -52,8 +52,8 @@ class Description:
 
 
 class Run:
-    def __init__(self, url: str) -> None:
-        self.folder = Folder(url)
+    def __init__(self, url: str, patience_s: float = 0.0) -> None:
+        self.folder = Folder(url, patience_s)
         self.snapshots = Snapshots(self.folder / "snapshots")
         self.generations = Generations(self.folder / "generations")
 

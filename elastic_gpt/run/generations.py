@@ -60,11 +60,11 @@ class Generation:
     def requests(self) -> set[str]:
         return {"stop", "hand-over"}.intersection(self.folder.names())
 
-    def count_failed_join(self, agent: str, cause: str) -> int:
-        """Note that a worker could not form the next group, and count its agent's such notes."""
-        record = {"agent": agent, "cause": cause, "time": time.time()}
+    def count_failed_join(self, worker: str, cause: str) -> int:
+        """Note that a worker could not form the next group, and count how often it has."""
+        record = {"worker": worker, "cause": cause, "time": time.time()}
         self.folder.publish_json(f"failed-join-{secrets.token_hex(4)}.json", record)
-        return sum(note["agent"] == agent for note in self._records("failed-join-"))
+        return sum(note["worker"] == worker for note in self._records("failed-join-"))
 
     def _records(self, prefix: str) -> list[Record]:
         names = (name for name in self.folder.names() if name.startswith(prefix))

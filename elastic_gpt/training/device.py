@@ -1,0 +1,104 @@
+"""The worker's CPU or GPU, set up for speed or, under --exact, for the same bits every time."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import sys
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from elastic_gpt.config import Config
+from elastic_gpt.errors import UserError, warn
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+@dataclass(frozen=True)
+class Device:
+    place: torch.device
+    bf16: bool
+
+    @classmethod
+    def choose(cls, config: Config, local_rank: int) -> "Device":
+        if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+            device = _set_up_cpu(config)
+        else:
+            device = _set_up_gpu(config, local_rank)
+        bf16 = config.precision != "fp32" and has_native_bf16(device)
+        if config.precision == "bf16" and not bf16 and local_rank == 0:
+            warn(f"this {device.type.upper()} device has no native bf16; computing in fp32")
+        return cls(device, bf16)
+
+    def __str__(self) -> str:
+        name = torch.cuda.get_device_name(self.place) if self.is_gpu else "CPU"
+        return f"{name}, {'bf16' if self.bf16 else 'fp32'}"
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.place.type == "cuda"
+
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
+        return torch.autocast(self.place.type, torch.bfloat16, enabled=self.bf16)
+
+    def send(self, tensor: Tensor) -> Tensor:
+        """Copy from the host without waiting for the work that the GPU has queued."""
+        return tensor.pin_memory().to(self.place, non_blocking=True) if self.is_gpu else tensor
+
+    def seed_dropout(self, seed: int) -> None:
+        if self.is_gpu:
+            torch.cuda.default_generators[self.place.index].manual_seed(seed)
+        else:
+            torch.default_generator.manual_seed(seed)
+
+    def peak_memory_bytes(self) -> int:
+        if self.is_gpu:
+            return torch.cuda.max_memory_allocated(self.place)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak if sys.platform == "darwin" else peak * 1024
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    """Emulated bf16 works nearly everywhere, and is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def share_cores(config: Config, workers_on_this_host: int) -> None:
+    """torchrun divides the cores among one node's workers, but not among nodes on one machine."""
+    if config.exact:
+        torch.set_num_threads(1)  # the number of threads changes the order of sums
+    elif "OMP_NUM_THREADS" not in os.environ and workers_on_this_host > 1:
+        torch.set_num_threads(max(1, torch.get_num_threads() // workers_on_this_host))
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        "DefaultCPUAllocator" in str(error)
+    )
+
+
+def _set_up_cpu(config: Config) -> torch.device:
+    # glibc returns each large tensor's memory to the system, and the next step faults it all in
+    # again. Keeping it costs some fragmentation, which defeats the purpose of sharding.
+    if config.parallel == "ddp" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+    return torch.device("cpu")
+
+
+def _set_up_gpu(config: Config, local_rank: int) -> torch.device:
+    if local_rank >= (count := torch.cuda.device_count()):
+        raise UserError(
+            f"worker {local_rank} of this node needs a GPU of its own, but torch sees {count}; "
+            "lower --nproc-per-node, or give --device cpu"
+        )
+    torch.cuda.set_device(local_rank)
+    torch.set_float32_matmul_precision("high")  # TF32
+    if config.exact:
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
+    return torch.device("cuda", local_rank)

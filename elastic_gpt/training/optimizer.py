@@ -1,0 +1,87 @@
+"""Fused AdamW, and Muon for the blocks' matrices, on tensors that go by their parameters' names.
+
+These use torch's kernels without its optimizer classes. Building one of those imports the
+compiler, which costs every restart seconds, and their state is keyed by position and created late.
+"""
+
+import math
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from elastic_gpt.config import OptimizerConfig
+from elastic_gpt.training.device import Device
+
+Named = dict[str, Tensor]
+
+MUON_MOMENTUM = 0.95
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+NEWTON_SCHULZ_STEPS = 5
+
+
+class Optimizer:
+    def __init__(self, config: OptimizerConfig, weights: Named, device: Device) -> None:
+        self._config = config
+        self._device = device
+        self._adamw: dict[float, list[str]] = defaultdict(list)  # by weight decay
+        self._muon: dict[torch.Size, list[str]] = defaultdict(list)  # by shape, to batch them
+        self.moments: Named = {}  # "KIND/PARAMETER"
+        for name, weight in weights.items():
+            if config.name == "muon" and weight.ndim == 2 and name.startswith("blocks."):
+                self._muon[weight.shape].append(name)
+                kinds = ["momentum"]
+            else:
+                self._adamw[config.weight_decay if weight.ndim == 2 else 0.0].append(name)
+                kinds = ["exp_avg", "exp_avg_sq"]
+            self.moments |= {f"{kind}/{name}": torch.zeros_like(weight) for kind in kinds}
+
+    @torch.no_grad()
+    def update(self, weights: Named, gradients: Named, steps_so_far: int, rate: float) -> None:
+        for decay, names in self._adamw.items():
+            counts = torch.full((len(names),), float(steps_so_far), device=self._device.place)
+            adamw(
+                [weights[name] for name in names],
+                [gradients[name] for name in names],
+                [self.moments[f"exp_avg/{name}"] for name in names],
+                [self.moments[f"exp_avg_sq/{name}"] for name in names],
+                [],
+                list(counts.unbind()),
+                fused=True,
+                amsgrad=False,
+                beta1=self._config.beta1,
+                beta2=self._config.beta2,
+                lr=rate,
+                weight_decay=decay,
+                eps=1e-8,
+                maximize=False,
+            )
+        for names in self._muon.values():
+            self._update_by_muon(names, weights, gradients, rate)
+
+    def _update_by_muon(
+        self, names: list[str], weights: Named, gradients: Named, rate: float
+    ) -> None:
+        """`torch.optim.Muon` with `match_rms_adamw`, which lets one rate serve both optimizers."""
+        own = [weights[name] for name in names]
+        momenta = [self.moments[f"momentum/{name}"] for name in names]
+        fresh = [gradients[name] for name in names]
+        torch._foreach_lerp_(momenta, fresh, 1 - MUON_MOMENTUM)
+        nesterov = torch.stack(torch._foreach_lerp(fresh, momenta, MUON_MOMENTUM))
+        directions = orthogonalize(nesterov.bfloat16() if self._device.bf16 else nesterov).float()
+        torch._foreach_mul_(own, 1 - rate * self._config.weight_decay)
+        size = rate * 0.2 * math.sqrt(max(own[0].shape))
+        torch._foreach_add_(own, directions.contiguous().unbind(), alpha=-size)
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Push the singular values of each matrix of (N, rows, columns) towards 1."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalize(matrices.mT).mT
+    a, b, c = NEWTON_SCHULZ
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
