@@ -1,5 +1,6 @@
 import pytest
 
+from tests.rendezvous.agents import Agents
 from tests.rendezvous.jobs import Job
 
 
@@ -7,3 +8,9 @@ from tests.rendezvous.jobs import Job
 def job(tmp_path):
     with Job(tmp_path) as job:
         yield job
+
+
+@pytest.fixture
+def agents(capsys):
+    with Agents(capsys) as agents:
+        yield agents

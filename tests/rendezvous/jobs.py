@@ -43,8 +43,8 @@ def nth_worker(node, number):
         assert found or not ended, f"{node.name} ended with {node.returncode}"
         return found
 
-    return wait_for(started, f"worker {number} of {node.name}", timeout=120)[0]
+    return wait_for(started, f"worker {number} of {node.name}")[0]
 
 
 def says(node, text):
-    wait_for(lambda: text in node.output(), f"{node.name} to say {text!r}", timeout=120)
+    wait_for(lambda: text in node.output(), f"{node.name} to say {text!r}")

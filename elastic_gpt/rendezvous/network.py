@@ -1,0 +1,118 @@
+"""Which address a node publishes, and whether its peers can be reached at theirs."""
+
+import errno
+import ipaddress
+import selectors
+import socket
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+
+import psutil
+
+from elastic_gpt.errors import UserError
+from elastic_gpt.rendezvous.options import Options
+from elastic_gpt.rendezvous.records import Record
+
+
+class Listener:
+    """This node's address, with a port that only shows that the node can be reached there."""
+
+    def __init__(self, options: Options, etcd_host: str) -> None:
+        self._pinned = options.local_addr is not None
+        try:
+            self._listen(_resolve(options.local_addr) if options.local_addr else _source(etcd_host))
+        except OSError as error:
+            raise UserError(
+                f"cannot find this node's address ({error.strerror}); set --local-addr to its IP"
+            ) from None
+
+    def follow(self, peers: Iterable[Record]) -> None:
+        """A node that reaches etcd over loopback learns its outward address from a remote peer."""
+        if self._pinned or not _is_loopback(self.address):
+            return
+        for peer in peers:
+            if not _is_loopback(peer.address):
+                with suppress(OSError):
+                    before = self._socket
+                    self._listen(_source(peer.address))
+                    before.close()
+                    return
+
+    def drain(self) -> None:
+        """The kernel answers probes by itself, but only until its backlog is full."""
+        with suppress(OSError):
+            while True:
+                self._socket.accept()[0].close()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _listen(self, address: str) -> None:
+        self._socket = _serve(address)
+        self._socket.setblocking(False)
+        self.address = address
+        self.port: int = self._socket.getsockname()[1]
+
+
+def unreachable(peers: list[Record], timeout_s: float) -> tuple[str, ...]:
+    """The peers whose listeners do not answer. All are tried at once."""
+    silent = {peer.node for peer in peers}
+    with ExitStack() as stack:
+        selector = stack.enter_context(selectors.DefaultSelector())
+        for peer in peers:
+            with suppress(OSError):
+                probe = stack.enter_context(socket.socket(_family(peer.address)))
+                probe.setblocking(False)
+                if probe.connect_ex((peer.address, peer.probe_port)) in (0, errno.EINPROGRESS):
+                    selector.register(probe, selectors.EVENT_WRITE, (peer.node, probe))
+        deadline = time.monotonic() + timeout_s
+        while selector.get_map() and (ready := selector.select(deadline - time.monotonic())):
+            for node, probe in (key.data for key, _ in ready):
+                selector.unregister(probe)
+                if probe.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == 0:
+                    silent.remove(node)
+    return tuple(sorted(silent))
+
+
+def free_port(address: str) -> int:
+    with _serve(address) as server:
+        return server.getsockname()[1]
+
+
+def interface_of(address: str) -> str | None:
+    """The interface whose first address this is, since that is the one that gloo would bind."""
+    for name, entries in psutil.net_if_addrs().items():
+        addresses = [e.address for e in entries if e.family in (socket.AF_INET, socket.AF_INET6)]
+        if addresses[:1] == [address]:
+            return name
+    return None
+
+
+def _resolve(host: str) -> str:
+    """An IP literal, IPv4 if the host has both kinds."""
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def _source(host: str) -> str:
+    """This machine's address on the route to a host."""
+    address = _resolve(host)
+    with socket.socket(_family(address), socket.SOCK_DGRAM) as route:
+        route.connect((address, 9))  # for datagrams, this picks the route and sends nothing
+        return route.getsockname()[0]
+
+
+def _serve(address: str) -> socket.socket:
+    try:
+        return socket.create_server((address, 0), family=_family(address), backlog=1024)
+    except OSError:  # an address that NAT maps to this machine is on none of its interfaces
+        return socket.create_server(("", 0), family=_family(address), backlog=1024)
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET

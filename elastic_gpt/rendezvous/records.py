@@ -1,0 +1,72 @@
+"""What a node says of itself in etcd. These records are all of a job's state."""
+
+import json
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from typing import Self
+
+
+class State(StrEnum):
+    WAITING = "waiting"  # no workers; wants a place in the next round
+    RUNNING = "running"  # its workers belong to `Record.round`
+    STOPPING = "stopping"  # its round is over, but its workers may still be saving
+    DONE = "done"  # knows that the job has finished
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A node, and what torchrun must know of it to give its workers their ranks."""
+
+    node: str
+    role: str
+    workers: int
+
+
+@dataclass(frozen=True)
+class Group:
+    """The outcome of a round. A node's rank is its index in `seats`."""
+
+    round: int
+    seats: tuple[Seat, ...]
+    max_nodes: int  # rank 0's, so that nodes with different --nnodes agree on who is a spare
+    master_address: str
+    master_port: int
+
+    @property
+    def nodes(self) -> list[str]:
+        return [seat.node for seat in self.seats]
+
+
+@dataclass(frozen=True)
+class Record:
+    seat: Seat
+    address: str
+    probe_port: int
+    arrival: int = 0  # etcd's revision when the node came
+    state: State = State.WAITING
+    round: int = 0  # the last one that it was in
+    rank: int = 0  # in that round
+    reason: str = ""  # why it left that round
+    unreachable: tuple[str, ...] = ()  # nodes that it could not connect to
+    group: Group | None = None  # only in rank 0's record, while the round lasts
+
+    @property
+    def node(self) -> str:
+        return self.seat.node
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: bytes) -> Self:
+        fields = json.loads(text)
+        if group := fields["group"]:
+            group["seats"] = tuple(Seat(**seat) for seat in group["seats"])
+            fields["group"] = Group(**group)
+        fields["seat"] = Seat(**fields["seat"])
+        fields["state"] = State(fields["state"])
+        fields["unreachable"] = tuple(fields["unreachable"])
+        return cls(**fields)
+
+
+View = dict[str, Record]  # the live nodes of a job, by name

@@ -1,0 +1,92 @@
+"""The protocol, as pure functions of the records: who forms a group, and when a group must end."""
+
+from collections.abc import Iterable
+
+from elastic_gpt.rendezvous.records import Group, Record, State, View
+
+
+def candidates(view: View) -> list[Record]:
+    """The nodes for the next group, by rank, before the maximum is applied.
+
+    Members of the last round come first and keep their order, so a spare never displaces one. No
+    two are out of each other's reach, and those cut off from the most others give way.
+    """
+    nodes = list(view.values())
+    chosen: list[Record] = []
+    for record in sorted(nodes, key=lambda r: (len(out_of_reach(r, nodes)), _seniority(r))):
+        if not out_of_reach(record, chosen):
+            chosen.append(record)
+    return sorted(chosen, key=_seniority)
+
+
+def all_waiting(view: View) -> bool:
+    """A round may close only now: a live node that is not back yet may still be saving."""
+    return all(record.state is State.WAITING for record in view.values())
+
+
+def offered_group(me: Record, view: View) -> Group | None:
+    """A group that has a seat for this waiting node."""
+    for record in view.values():
+        if record.group and record.group.round > me.round and me.node in record.group.nodes:
+            return record.group
+    return None
+
+
+def reason_to_regroup(group: Group, view: View) -> str | None:
+    """Why the workers of `group` must stop, or None while they may go on."""
+    if any(record.round > group.round for record in view.values()):
+        return "the job went on without this node"
+    if missing := [node for node in group.nodes if node not in view]:
+        return f"node {missing[0]} is gone"
+    members = [view[node] for node in group.nodes]
+    for member in members:
+        # A member that still waits with an older round has just not seen its seat yet.
+        if member.round == group.round and member.state in (State.STOPPING, State.WAITING):
+            return member.reason
+    if len(members) < group.max_nodes:
+        for record in view.values():
+            outside = record.state is State.WAITING and record.node not in group.nodes
+            if outside and not out_of_reach(record, members):
+                return f"node {record.node} joins"
+    return None
+
+
+def finished_round(me: Record, view: View, earlier_jobs: set[int]) -> int | None:
+    """The round in which this node's job finished, if it has.
+
+    A node that finished in a round that the others had left does not speak for the job. Nor does
+    one that had finished before this node came: its job only had the same id.
+    """
+    finished = {record.round for record in view.values() if record.state is State.DONE}
+    latest = max(record.round for record in view.values())
+    if latest in finished - earlier_jobs and (me.state is State.WAITING or me.round == latest):
+        return latest
+    return None
+
+
+def reason_to_wait(me: Record, view: View, min_nodes: int, max_nodes: int) -> str | None:
+    """What holds a waiting node up, for the user."""
+    if any(record.state is State.DONE for record in view.values()):
+        return "waiting for an earlier job with this id to end"
+    group = next((record.group for record in view.values() if record.group), None)
+    chosen = [view[node] for node in group.nodes if node in view] if group else candidates(view)
+    if strangers := out_of_reach(me, chosen):
+        return (
+            f"this node ({me.address}) and node {strangers[0].node} ({strangers[0].address}) "
+            "cannot reach each other; waiting. Check the firewall, or set --local-addr"
+        )
+    if len(chosen) >= max_nodes and me.node not in [record.node for record in chosen[:max_nodes]]:
+        return f"the job is full (--nnodes allows {max_nodes}); waiting as a spare"
+    if len(chosen) < min_nodes:
+        return f"waiting for more nodes: {len(chosen)} here, {min_nodes} needed"
+    if busy := [record.node for record in view.values() if record.state is not State.WAITING]:
+        return f"waiting for node {busy[0]} to stop its workers or to time out"
+    return None
+
+
+def out_of_reach(record: Record, others: Iterable[Record]) -> list[Record]:
+    return [o for o in others if o.node in record.unreachable or record.node in o.unreachable]
+
+
+def _seniority(record: Record) -> tuple[int, int, int, str]:
+    return -record.round, record.rank, record.arrival, record.node
