@@ -142,6 +142,7 @@ class Config:
     sample_tokens: int = _option(64, "length of the sample at an evaluation; 0 for none", least=0)
     snapshot_every: int | str = _option("5m", "steps (50) or a time (30s, 5m, 1h)")
     keep_snapshots: int = _option(3, "how many snapshots to keep", least=1)
+    wandb: str | None = _option(None, "a Weights & Biases project to log to")
 
     peer_timeout: float = _option(10.0, "seconds of silence after which a peer is lost", least=1)
     stall_timeout: float = _option(120.0, "least seconds without progress in a stall", least=1)

@@ -16,6 +16,8 @@ from elastic_gpt.errors import Error, UserError, report
 COMMANDS = {
     "prepare": "learn a tokenizer and turn text into token shards",
     "train": "train in one process, without a launcher",
+    "launch": "train on this node, alone or with others; the same command on each",
+    "doctor": "check this machine, its storage and its links before a run",
     "status": "show how a run is doing",
     "stop": "end a run cleanly, from any machine",
     "snapshots": "list a run's snapshots, verify them or roll back",

@@ -98,7 +98,7 @@ def _options(group: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclass
 def _read_file(name: str, parser: _Parser) -> dict[str, Any]:
     path = PRESETS / f"{name}.yaml" if name in _preset_names() else Path(name).expanduser()
     try:
-        tree = yaml.safe_load(path.read_bytes())
+        tree = yaml.compose(path.read_bytes(), yaml.SafeLoader)
     except OSError as error:
         raise UserError(
             f"--config {name} is neither a preset ({', '.join(_preset_names())}) nor a readable "
@@ -106,13 +106,19 @@ def _read_file(name: str, parser: _Parser) -> dict[str, Any]:
         ) from None
     except yaml.YAMLError as error:
         raise UserError(f"{name} is not valid YAML: {error}") from None
-    if not isinstance(tree, dict):
+    if not isinstance(tree, yaml.MappingNode):
         raise UserError(f"{name} must hold `key: value` lines, such as `global_batch: 64`")
     known = [option for option, _, _ in _options(Config)]
-    values = dict(_leaves(tree))
-    for key in values:
+    values = {}
+    for key, node in _leaves(tree):
+        where = f"{name}, line {node.start_mark.line + 1}"
         if key not in known:
-            raise UserError(f"{name}: there is no option {key!r}{_suggestion(key, known)}")
+            raise UserError(f"{where}: there is no option {key!r}{_suggestion(key, known)}")
+        if key in values:
+            raise UserError(f"{where} sets {key} twice; keep one")
+        if not isinstance(node, yaml.ScalarNode):
+            raise UserError(f"{where}: {key} takes one value, not a list")
+        values[key] = None if node.tag.endswith(":null") else node.value
     try:  # as flags, so that both follow the same rules; PyYAML alone reads 3e-4 as text
         words = [f"{flag(key)}={value}" for key, value in values.items() if value is not None]
         return _given(parser.parse_args(words, defaults=False))
@@ -120,10 +126,10 @@ def _read_file(name: str, parser: _Parser) -> dict[str, Any]:
         raise UserError(f"{name}: {error}") from None
 
 
-def _leaves(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        name = prefix + str(key).replace("-", "_")
-        if isinstance(value, dict):
+def _leaves(tree: yaml.MappingNode, prefix: str = "") -> Iterator[tuple[str, yaml.Node]]:
+    for key, value in tree.value:
+        name = prefix + str(key.value).replace("-", "_")
+        if isinstance(value, yaml.MappingNode):
             yield from _leaves(value, f"{name}.")
         else:
             yield name, value

@@ -70,6 +70,8 @@ class World:
 
     def decide(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 alone. Every rank gets its result, or raises its error."""
+        if self.size == 1:
+            return action()
         reply: dict[str, Any] = {}
         if self.rank == 0:
             try:

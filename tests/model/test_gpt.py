@@ -1,0 +1,62 @@
+import pytest
+import torch
+from torch.nn import functional
+
+from elastic_gpt.cli.training_flags import read_preset
+from elastic_gpt.config import ModelConfig
+from elastic_gpt.model import loss
+from elastic_gpt.model.gpt import GPT, initial_weights
+
+
+def make(positions="rotary", seed=0):
+    model = GPT(ModelConfig(layers=2, heads=2, width=16, context=12, positions=positions), 50)
+    model.load_state_dict(dict(initial_weights(model, seed)))
+    return model
+
+
+def tokens(seed, *shape):
+    return torch.randint(50, shape, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize(
+    ("preset", "count"), [("tiny", 1_841_920), ("small", 13_793_280), ("base", 91_347_456)]
+)
+def test_presets_have_their_sizes(preset, count):
+    assert GPT(read_preset(preset).model, 8192).parameter_count() == count
+
+
+@pytest.mark.parametrize("positions", ["rotary", "learned"])
+def test_no_position_sees_a_later_one(positions):
+    model, first = make(positions), tokens(0, 1, 12)
+    second = torch.cat([first[:, :7], (first[:, 7:] + 1) % 50], dim=1)
+    same = (model(first) == model(second)).all(dim=-1)[0]
+    assert same.tolist() == [True] * 7 + [False] * 5
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_the_sliced_loss_is_the_plain_loss(monkeypatch, bf16):
+    monkeypatch.setattr(loss, "FEWEST_ROWS", 7)
+    monkeypatch.setitem(loss.SLICE_LOGITS, "cpu", 1)
+    model, inputs, targets = make(), tokens(1, 3, 12), tokens(2, 3, 12)
+    with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+        sliced = model(inputs, targets)
+        plain = functional.cross_entropy(model(inputs).float().mT, targets, reduction="sum")
+        with torch.no_grad():
+            evaluated = model(inputs, targets)
+    torch.testing.assert_close(sliced, plain)
+    torch.testing.assert_close(evaluated, plain)
+    ours, theirs = (
+        torch.autograd.grad(value / 36, model.parameters()) for value in (sliced, plain)
+    )
+    torch.testing.assert_close(
+        ours, theirs, atol=3e-3 if bf16 else 1e-6, rtol=2e-2 if bf16 else 1e-4
+    )
+
+
+def test_first_weights_follow_the_seed():
+    weights = make().state_dict()
+    torch.testing.assert_close(weights, make().state_dict(), atol=0, rtol=0)
+    assert not torch.equal(weights["embedding"], make(seed=1).embedding)
+    assert not torch.equal(weights["blocks.0.mlp_in.weight"], weights["blocks.1.mlp_in.weight"])
+    assert weights["blocks.0.mlp_in.weight"].std().item() == pytest.approx(0.02, rel=0.1)
+    assert weights["norm.weight"].eq(1).all() and weights["blocks.0.mlp_in.bias"].eq(0).all()

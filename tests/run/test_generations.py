@@ -1,0 +1,99 @@
+import threading
+import time
+
+import pytest
+
+from elastic_gpt.errors import Error, UserError
+from elastic_gpt.run import succession
+from elastic_gpt.run.events import EventLog, history
+from elastic_gpt.run.folder import Run
+from elastic_gpt.run.generations import Replaced
+from elastic_gpt.run.status import read_status
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Run(str(tmp_path))
+
+
+def begin(run, job="job"):
+    number = run.generations.latest_number() + 1
+    return succession.begin(run, number, {"job": job, "peer_timeout": 0, "members": ["a"]})
+
+
+def test_a_number_is_taken_once_and_fences_the_one_before(run):
+    first = begin(run)
+    with pytest.raises(UserError, match="another job"):
+        succession.begin(run, 1, {})
+    run.generations.check_is_latest(first)
+    begin(run)
+    with pytest.raises(Replaced):
+        run.generations.check_is_latest(first)
+
+
+def test_the_next_generation_waits_for_a_rescue_under_way(run, monkeypatch):
+    monkeypatch.setattr(succession, "QUIET_S", 60)
+    previous = begin(run)
+
+    def rescue():
+        while "hand-over" not in previous.requests():
+            time.sleep(0.01)
+        previous.record_end(1, "interrupted", "lost", 7)
+
+    threading.Thread(target=rescue, daemon=True).start()
+    assert succession.wait_for_turn(run, "job") == 2
+    assert previous.end()["step"] == 7
+
+
+@pytest.mark.parametrize("job", ["job", "another"])
+def test_a_silent_generation_is_taken_over(run, monkeypatch, job):
+    monkeypatch.setattr(succession, "QUIET_S", 0.1)
+    begin(run).beat(0, {"step": 3})
+    assert succession.wait_for_turn(run, job) == 2
+
+
+def test_only_an_unbroken_run_of_barren_generations_is_a_failure(run):
+    def barren(count):
+        for _ in range(count):
+            succession.check_for_headway(run, generation := begin(run), "job")
+            generation.record_end(0, "interrupted", "worker 1 died", 0)
+
+    barren(succession.MOST_BARREN_GENERATIONS - 1)
+    begin(run).beat(0, {"steps_taken": 1})
+    barren(succession.MOST_BARREN_GENERATIONS)
+    with pytest.raises(Error, match="without a step; the last because worker 1 died"):
+        barren(1)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "age_s", "state"),
+    [
+        (None, 0, "running"),
+        (None, 60, "stopped"),
+        ("signalled", 0, "running"),
+        ("signalled", 60, "stopped"),
+        ("interrupted", 60, "running"),
+        ("interrupted", 600, "stopped"),
+        ("failed", 0, "failed"),
+        ("finished", 600, "finished"),
+    ],
+)
+def test_states(run, monkeypatch, outcome, age_s, state):
+    monkeypatch.setattr(time, "time", lambda: 1000.0)
+    generation = begin(run)
+    if outcome:
+        generation.record_end(0, outcome, "why", 4)
+    monkeypatch.setattr(time, "time", lambda: 1000.0 + age_s)
+    assert read_status(run).state == state
+
+
+def test_history_drops_lost_steps_and_torn_lines(run, tmp_path):
+    def steps(first, last):
+        events = [{"kind": "start", "step": first}]
+        return events + [{"kind": "step", "step": n} for n in range(first + 1, last + 1)]
+
+    EventLog(run.folder, 1, 0).write(steps(0, 5))
+    (run.folder / "events").append("g000001-r0-000000.jsonl", b'{"kind": "st')
+    EventLog(run.folder, 2, 0).write(steps(2, 3))
+    kept = [(e["step"], e["generation"]) for e in history(run.folder) if e["kind"] == "step"]
+    assert kept == [(1, 1), (2, 1), (3, 2)]

@@ -1,0 +1,145 @@
+"""A small data set, a small configuration, and the trainer's parts without its processes."""
+
+import hashlib
+import os
+import random
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from elastic_gpt.cluster.waiting import wait_for
+from elastic_gpt.config import Config, flag
+
+# Six passes a step, the last one short, with dropout: any change of order or split shows.
+SMALL = {
+    "model.layers": 1,
+    "model.heads": 2,
+    "model.width": 16,
+    "model.context": 16,
+    "model.dropout": 0.1,
+    "batch": 2,
+    "global_batch": 11,
+    "schedule.warmup_steps": 5,
+    "optimizer.lr": 3e-3,
+    "precision": "fp32",
+    "device": "cpu",
+    "log_every": 1,
+    "eval_tokens": 200,
+    "sample_tokens": 4,
+}
+
+
+def small(**changes):
+    """Options under their dotted names; write `__` for the dot."""
+    return SMALL | {name.replace("__", "."): value for name, value in changes.items()}
+
+
+def flags(options):
+    return [f"{flag(name)}={value}" for name, value in options.items()]
+
+
+def write_stories(path, seed=0, count=400):
+    rng = random.Random(seed)
+    who = ["the cat", "a dog", "little Zoë", "an old fox", "the baker"]
+    did = ["found", "lost", "painted", "wanted", "carried"]
+    what = ["a red ball", "the moon", "two apples", "a wooden boat", "her hat"]
+
+    def sentence():
+        return f"{rng.choice(who)} {rng.choice(did)} {rng.choice(what)}.".capitalize()
+
+    stories = (" ".join(sentence() for _ in range(rng.randint(2, 8))) for _ in range(count))
+    path.write_text("\n<|endoftext|>\n".join(stories), encoding="utf-8")
+    return str(path)
+
+
+def make_data(folder, seed=0):
+    from elastic_gpt.data.prepare import prepare
+
+    folder.mkdir(exist_ok=True)
+    train = write_stories(folder / "train.txt", seed)
+    valid = write_stories(folder / "valid.txt", seed + 1000, count=20)
+    prepare([train], str(folder / "data"), valid=[valid], vocab_size=300)
+    return str(folder / "data")
+
+
+@pytest.fixture(scope="session")
+def story_data(tmp_path_factory):
+    return make_data(tmp_path_factory.mktemp("stories"))
+
+
+class InProcess:
+    """The trainer's state and step in this process: one worker that nothing disturbs."""
+
+    def __init__(self, data, options, world=None):
+        import torch
+
+        from elastic_gpt.data.dataset import Dataset
+        from elastic_gpt.model.gpt import GPT, initial_weights
+        from elastic_gpt.tokenizer import Tokenizer
+        from elastic_gpt.training.device import Device
+        from elastic_gpt.training.evaluation import Evaluator
+        from elastic_gpt.training.parallel import parallelize
+        from elastic_gpt.training.pulse import Pulse
+        from elastic_gpt.training.schedule import Plan, Progress
+        from elastic_gpt.training.state import State
+        from elastic_gpt.training.step import Stepper
+        from elastic_gpt.training.world import World
+
+        torch.set_num_threads(1)
+        self.config = config = Config.from_flat(options)
+        self.dataset = Dataset.open(data)
+        self.model = GPT(config.model, self.dataset.vocab_size)
+        self.model.load_state_dict(dict(initial_weights(self.model, config.seed)))
+        self.parallel = parallelize(self.model, config, world or World(), Device.choose(config, 0))
+        self.state = State(self.parallel, Progress((Plan(config.budget),)))
+        self.stepper = Stepper(self.state, self.dataset.train, Pulse(60))
+        tokenizer = Tokenizer.from_json(self.dataset.tokenizer_json)
+        self.evaluator = Evaluator(self.parallel, self.dataset.valid, tokenizer, Pulse(60))
+
+    def train_to(self, step):
+        return [self.stepper.take() for _ in range(step - self.state.progress.step)]
+
+    def weights_sha256(self):
+        """As docs/formats.md defines it."""
+        digest = hashlib.sha256()
+        for name, value in sorted(self.model.named_parameters()):
+            digest.update(f"{name} {list(value.shape)}\n".encode())
+            digest.update(value.detach().cpu().numpy().tobytes())
+        return digest.hexdigest()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture
+def s3(monkeypatch, tmp_path):
+    """The URL of a bucket in a real S3 server on loopback."""
+    import boto3
+    import s3fs
+
+    port = free_port()
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    settings = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "dummy-key-id",
+        "AWS_SECRET_ACCESS_KEY": "dummy-secret-that-must-not-leak",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    log = tmp_path / "s3.log"
+    with log.open("w") as output, subprocess.Popen(command, stderr=output, stdout=output) as server:
+        try:
+            wait_for(lambda: "Running on" in log.read_text(), "the S3 server", 120)
+            boto3.Session().client("s3").create_bucket(Bucket="bucket")
+            s3fs.S3FileSystem.clear_instance_cache()
+            yield "s3://bucket"
+        finally:
+            server.kill()
