@@ -11,7 +11,7 @@ from torch import Tensor
 
 from elastic_gpt.config import ModelConfig
 from elastic_gpt.errors import UserError
-from elastic_gpt.model.gpt import ROTARY_BASE
+from elastic_gpt.model.gpt import GPT, ROTARY_BASE
 
 NORM_EPSILON = 1e-5  # nn.LayerNorm's default
 
@@ -130,6 +130,15 @@ GPT2 = Architecture(
 
 def architecture_of(config: ModelConfig) -> Architecture:
     return GPT_NEOX if config.positions == "rotary" else GPT2
+
+
+def to_their_tensors(model: GPT) -> dict[str, Tensor]:
+    """Without the head, which is tied."""
+    theirs, heads = architecture_of(model.config), model.config.heads
+    return {
+        theirs.prefix + theirs.tensor_name(name): theirs.to_theirs(name, tensor, heads)
+        for name, tensor in model.state_dict().items()
+    }
 
 
 def to_their_config(config: ModelConfig, vocab_size: int) -> dict[str, Any]:

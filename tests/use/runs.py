@@ -1,0 +1,87 @@
+"""Runs that are written directly, which is far quicker than training them."""
+
+import functools
+import hashlib
+import random
+
+import torch
+
+from elastic_gpt.config import Config, ModelConfig
+from elastic_gpt.model.gpt import GPT
+from elastic_gpt.model.source import Source
+from elastic_gpt.model.trained import load_trained
+from elastic_gpt.run.folder import Description, Run
+from elastic_gpt.run.snapshots import SnapshotName
+from elastic_gpt.tokenizer import BytePairTokenizer
+
+ROTARY = ModelConfig(layers=2, heads=2, width=32, context=48)
+LEARNED = ModelConfig(
+    layers=2, heads=2, width=32, context=48, positions="learned", activation="gelu_tanh"
+)
+WORDS = [
+    "once",
+    "upon",
+    "a",
+    "time",
+    "the",
+    "fox",
+    "Zoë",
+    "said",
+    "Привет",
+    "世界",
+    "🙂",
+    "42",
+    ".\n",
+]
+
+
+def stories(count, seed=0):
+    draw = random.Random(seed)
+    return [" ".join(draw.choices(WORDS, k=draw.randint(5, 40))) for _ in range(count)]
+
+
+HELD_OUT = stories(12, seed=1)
+
+
+@functools.cache
+def learn_tokenizer(vocab_size=300):
+    return BytePairTokenizer.learn([[story.encode() for story in stories(50)]], vocab_size)
+
+
+def random_model(config, vocab_size, seed=0):
+    """Unlike in a new model every tensor matters, so one in the wrong place changes the logits."""
+    model = GPT(config, vocab_size).eval().requires_grad_(False)
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        parameter.normal_(1 if name.endswith("norm.weight") else 0, 0.25, generator=generator)
+    model.norm.weight[::2] *= -1  # or the tied head would mostly repeat the last token
+    return model
+
+
+def make_run(url, config=ROTARY, *, tokenizer=None, held_out=HELD_OUT, steps=(10,)):
+    tokenizer = tokenizer or learn_tokenizer()
+    description = Description(
+        options=Config(model=config).flat(),
+        vocab_size=tokenizer.vocab_size,
+        tokenizer_sha256=hashlib.sha256(tokenizer.to_json()).hexdigest(),
+        data_url="/home/someone/private/fables",
+        data_fingerprint="f" * 64,
+        train_tokens=15_360,
+    )
+    run = Run(str(url))
+    run.create(description, tokenizer.to_json(), held_out)
+    for step in steps:
+        add_snapshot(run, step)
+    return run
+
+
+def add_snapshot(run, step, model=None):
+    description = run.description
+    model = model or random_model(description.config.model, description.vocab_size, seed=step)
+    weights = sorted((name, tensor.numpy()) for name, tensor in model.state_dict().items())
+    progress = {"step": step, "position": 16 * step, "seconds": 6.0 * step}
+    return run.snapshots.write(SnapshotName(1, step, 0), progress, weights, weights[:1])
+
+
+def load(run):
+    return load_trained(Source.open(str(run)))
