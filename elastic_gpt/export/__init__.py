@@ -1,0 +1,6 @@
+"""A run's model as a folder that transformers, ONNX Runtime and Transformers.js load."""
+
+import os
+
+# ONNX Runtime reports to its maker unless this is set before it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

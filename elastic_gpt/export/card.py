@@ -1,0 +1,121 @@
+"""The model card, from what the run recorded and what its model does now."""
+
+import re
+from dataclasses import dataclass
+
+import yaml
+
+from elastic_gpt.export.hub import Repository
+from elastic_gpt.model.generation import generate
+from elastic_gpt.model.trained import Trained
+from elastic_gpt.run import events
+
+EXAMPLE_TOKENS = 60
+
+LIMITS = """\
+This is a base model: it continues text in the manner of its training data, and does not follow
+instructions. What it writes can be false, biased or copied from that data. It has had no safety
+training, and no evaluation but its loss. It was trained on {context:,} tokens at a time, so keep
+the prompt and its continuation within that."""
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: str
+    new_tokens: int
+    text: str  # the prompt with its greedy continuation
+
+
+def write_example(trained: Trained, prompt: str) -> Example:
+    """The prompt must leave room in the context."""
+    tokenizer = trained.tokenizer
+    ids = tokenizer.encode(prompt)
+    room = min(EXAMPLE_TOKENS, trained.model.config.context - len(ids))
+    tokens = generate(
+        trained.model, ids, max_tokens=room, end_of_text=tokenizer.end_of_text, temperature=0
+    )
+    return Example(prompt, room, prompt + tokenizer.decode_bytes(tokens).decode(errors="replace"))
+
+
+def model_card(
+    trained: Trained, title: str, example: Example, repository: Repository | None, onnx: bool
+) -> str:
+    metadata = {
+        "library_name": "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["elastic-gpt", *(["onnx", "transformers.js"] if onnx else [])],
+        "widget": [{"text": example.prompt}],
+    }
+    facts = (f"- **{name}:** {value}" for name, value in _facts(trained).items())
+    sections = [
+        # Double quotes keep any prompt on one line, so that none can end the front matter.
+        "---\n" + yaml.safe_dump(metadata, default_style='"', width=2**31) + "---",
+        f"# {_plain(title)}",
+        "A language model trained with elastic-gpt.",
+        "\n".join(facts),
+        "## Use",
+        *([] if repository else ["From this folder:"]),
+        _fenced(_python(example, repository), "python"),
+        "prints",
+        _fenced(example.text, "text"),
+    ]
+    if onnx:
+        sections.append('Transformers.js loads the files in `onnx/` with the dtype "fp32" or "q8".')
+    sections += ["## Limits", LIMITS.format(context=trained.model.config.context)]
+    return "\n\n".join(sections) + "\n"
+
+
+def _facts(trained: Trained) -> dict[str, str]:
+    description, model = trained.run.description, trained.model
+    config, shape, step = description.config, model.config, trained.snapshot.name.step
+    tokens = step * config.tokens_per_step
+    facts = {
+        "Size": f"{model.parameter_count():,} parameters: {shape.layers} layers, {shape.heads} "
+        f"heads, width {shape.width}, {shape.positions} positions",
+        "Context": f"{shape.context:,} tokens, from a vocabulary of {model.vocab_size:,}",
+        "Data": f"{_plain(last_name(description.data_url))}, {description.train_tokens:,} tokens "
+        f"(fingerprint `{description.data_fingerprint[:12]}`)",
+        "Training": f"{tokens:,} tokens in {step:,} steps ({tokens / description.train_tokens:.2f} "
+        f"epochs, {trained.snapshot.progress['seconds'] / 60:,.1f} minutes), with "
+        f"{config.optimizer.name}",
+    }
+    if source := config.init_from:
+        on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)
+        facts["Started from"] = _plain(source if on_hub else last_name(source))
+    history = [event for event in events.history(trained.run.folder) if event["step"] <= step]
+    for name, kind in (("Training loss", "step"), ("Held-out loss", "eval")):
+        if found := [e for e in history if e["kind"] == kind and e.get("loss") is not None]:
+            facts[name] = f"{found[-1]['loss']:.3f} nats a token, at step {found[-1]['step']:,}"
+    facts["Weights"] = f"`{trained.snapshot.weights_sha256}`, as `elastic-gpt status` shows them"
+    return facts
+
+
+def _python(example: Example, repository: Repository | None) -> str:
+    where = f"model={repository.name if repository else '.'!r}"
+    if repository and repository.revision:
+        where += f", revision={repository.revision!r}"
+    options = f"max_new_tokens={example.new_tokens}, do_sample=False"
+    if re.search(r"[<\[].+[>\]]", example.prompt):  # may spell a special token, which is text to us
+        options += ", tokenizer_encode_kwargs={'split_special_tokens': True}"
+    return (
+        "from transformers import pipeline\n\n"
+        f"generator = pipeline('text-generation', {where})\n"
+        f"prompt = {example.prompt!r}\n"
+        f"result = generator(prompt, {options})\n"
+        "print(result[0]['generated_text'])"
+    )
+
+
+def last_name(url: str) -> str:
+    """A card is public, so it names a folder without saying where that is."""
+    return url.rstrip("/").rpartition("/")[2]
+
+
+def _fenced(text: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def _plain(text: str) -> str:
+    """On one line, and without meaning in Markdown or HTML."""
+    return re.sub(r"([\\`*_\[\]<>&#~$!|])", r"\\\1", " ".join(text.split()))
