@@ -19,7 +19,7 @@ from elastic_gpt.rendezvous.roster import Roster
 
 _POLL_S = 0.2
 _POLL_WHILE_REGROUPING_S = 0.05
-_PROBE_EVERY_S = 1.0
+_JOB_POLLS_PER_S = 200  # large jobs poll less often, to spare etcd
 _FAREWELL_S = 1.0
 
 
@@ -38,6 +38,7 @@ class Member:
         self._view = self._roster.first_read(options.connect_timeout)
         self._earlier_jobs = {r.round for r in self._view.values() if r.state is State.DONE}
         self._listener = network.Listener(options, self._client.endpoint.host)
+        self._prober = network.Prober(timeout_s=options.lease / 3)
         seat = Seat(self.node, role, workers)
         self._me = Record(seat, self._listener.address, self._listener.port, self._roster.revision)
         self._group: Group | None = None
@@ -58,7 +59,7 @@ class Member:
     def next_group(self) -> Group | None:
         """Wait for a seat in a group; None if the job has finished. No old worker may be alive."""
         self.ask_to_regroup(f"the workers of node {self.node} failed")
-        self._probe(everyone=True)  # before the node counts as waiting, or a round could close
+        self._probe(afresh=True)  # before the node counts as waiting, or a round could close
         if self._poller is None:
             self._poller = self._spawn(self._keep_polling)
             self._spawn(self._keep_probing)
@@ -110,8 +111,12 @@ class Member:
                 if self._outage.said:
                     say("etcd is back")
                 self._outage.update(None)
-            in_a_hurry = self._me.state is State.WAITING and not self._waiting.said
-            self._wake.wait(_POLL_WHILE_REGROUPING_S if in_a_hurry else _POLL_S)
+            self._wake.wait(self._poll_interval_s())
+
+    def _poll_interval_s(self) -> float:
+        in_a_hurry = self._me.state is State.WAITING and not self._waiting.said
+        fair_share = min(len(self._view) / _JOB_POLLS_PER_S, self._options.lease / 4)
+        return max(_POLL_WHILE_REGROUPING_S if in_a_hurry else _POLL_S, fair_share)
 
     def _poll(self) -> None:
         view = self._roster.read()
@@ -127,7 +132,6 @@ class Member:
             me = self._me
         if not self._roster.is_published(me):
             self._roster.publish(me)
-            self._wake.set()
         elif group := self._group_to_propose(me, view):
             # This is the only write that forms a group. It fails if anyone has written since
             # `view` was read, so of two rivals one wins. The winner takes its seat like the rest.
@@ -175,24 +179,13 @@ class Member:
         self._outage.keep(f"etcd is down, {meanwhile} ({cause})")
 
     def _keep_probing(self) -> None:
-        probed_at, probed = time.monotonic(), self._addresses()
         while not self._left.wait(_POLL_S):
-            if self._addresses() != probed or time.monotonic() - probed_at > _PROBE_EVERY_S:
-                probed_at, probed = time.monotonic(), self._addresses()
-                self._probe(everyone=self._me.state is State.WAITING)
+            self._probe()
 
-    def _probe(self, everyone: bool) -> None:
-        """A node with workers checks only on those that it could not reach: they may be back."""
+    def _probe(self, afresh: bool = False) -> None:
         with self._probing:
-            peers = [
-                record
-                for node, record in self._view.items()
-                if node != self.node and (everyone or node in self._me.unreachable)
-            ]
-            self._update(unreachable=network.unreachable(peers, self._options.lease / 3))
-
-    def _addresses(self) -> set[tuple[str, int]]:
-        return {(record.address, record.probe_port) for record in self._view.values()}
+            peers = [record for node, record in self._view.items() if node != self.node]
+            self._update(unreachable=self._prober.unreachable(peers, afresh))
 
     def _all_know_it_is_done(self) -> bool:
         return all(r.state is State.DONE for r in self._view.values() if r.node != self.node)

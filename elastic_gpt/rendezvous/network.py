@@ -55,7 +55,32 @@ class Listener:
         self.port: int = self._socket.getsockname()[1]
 
 
-def unreachable(peers: list[Record], timeout_s: float) -> tuple[str, ...]:
+class Prober:
+    """Remembers which listeners answered, and tries the others again every second."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._tried_at: dict[tuple[str, str], float] = {}
+        self._silent: set[str] = set()
+
+    def unreachable(self, peers: list[Record], afresh: bool) -> tuple[str, ...]:
+        now = time.monotonic()
+
+        def is_due(peer: Record) -> bool:
+            tried_at = self._tried_at.get((peer.node, peer.address))
+            return tried_at is None or (peer.node in self._silent and now - tried_at > 1)
+
+        if afresh:
+            self._tried_at.clear()
+            self._silent.clear()
+        if due := [peer for peer in peers if is_due(peer)]:
+            self._silent -= {peer.node for peer in due}
+            self._silent |= _silent(due, self._timeout_s)
+            self._tried_at |= {(peer.node, peer.address): now for peer in due}
+        return tuple(sorted(peer.node for peer in peers if peer.node in self._silent))
+
+
+def _silent(peers: list[Record], timeout_s: float) -> set[str]:
     """The peers whose listeners do not answer. All are tried at once."""
     silent = {peer.node for peer in peers}
     with ExitStack() as stack:
@@ -72,7 +97,7 @@ def unreachable(peers: list[Record], timeout_s: float) -> tuple[str, ...]:
                 selector.unregister(probe)
                 if probe.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == 0:
                     silent.remove(node)
-    return tuple(sorted(silent))
+    return silent
 
 
 def free_port(address: str) -> int:

@@ -29,7 +29,8 @@ class Roster:
         self._lease: str | None = None
         self._refreshed_at = 0.0
         self._read_at = time.monotonic()
-        self._stored: View = {}
+        self._stored: View = {}  # what etcd holds
+        self._seen = 0  # the revision up to which `_stored` can be built on
         self._view: View = {}
         self._doubt_until = 0.0
         self._excused_until: dict[str, float] = {}
@@ -54,18 +55,16 @@ class Roster:
     def read(self) -> View:
         """Keep this node's lease alive, and return the live nodes."""
         self._keep_lease()
-        reply = self._client.call("/kv/range", **self._range)
-        records = [Record.from_json(b64decode(pair["value"])) for pair in reply.get("kvs", [])]
-        stored = {record.node: record for record in records}
+        stored = self._fetch()
         now = time.monotonic()
-        if self._node in self._stored and self._node not in stored:
-            self._lease = None  # it expired, or etcd was wiped
-            self._keep_lease()
+        dropped = self._node in self._stored and self._node not in stored
+        if dropped or now - self._read_at > self._lease_s / 2:
             self._doubt_until = now + self._lease_s
-        if now - self._read_at > self._lease_s / 2:
-            self._doubt_until = now + self._lease_s
-        self.revision, self._read_at, self._stored = int(reply["header"]["revision"]), now, stored
+        self._read_at, self._stored = now, stored
         self._view = self._excused(now) | stored
+        if dropped:
+            self._refreshed_at = 0.0  # the lease may be gone too
+            self._keep_lease()
         return dict(self._view)
 
     def is_published(self, record: Record) -> bool:
@@ -91,12 +90,25 @@ class Roster:
         if lease is not None:
             self._client.call("/lease/revoke", ID=lease)
 
+    def _fetch(self) -> View:
+        """Only records that changed travel, unless the count shows that some have gone."""
+        since, self._seen = self._seen, 0
+        reply = self._client.call("/kv/range", **self._range, min_mod_revision=since + 1)
+        records = [Record.from_json(b64decode(pair["value"])) for pair in reply.get("kvs", [])]
+        stored = (self._stored if since else {}) | {record.node: record for record in records}
+        revision = int(reply["header"]["revision"])
+        if since and (len(stored) != int(reply.get("count", 0)) or revision < since):
+            return self._fetch()
+        self.revision = self._seen = revision
+        return stored
+
     def _keep_lease(self) -> None:
         now = time.monotonic()
         if self._lease and now - self._refreshed_at < self._lease_s / _REFRESHES_PER_LEASE:
             return
         if not self._lease or "TTL" not in self._client.call("/lease/keepalive", ID=self._lease):
             self._lease = self._client.call("/lease/grant", TTL=int(self._lease_s))["ID"]
+            self._seen = 0  # a wiped etcd counts its revisions anew
         self._refreshed_at = now
 
     def _excused(self, now: float) -> View:

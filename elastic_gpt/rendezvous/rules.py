@@ -12,6 +12,8 @@ def candidates(view: View) -> list[Record]:
     two are out of each other's reach, and those cut off from the most others give way.
     """
     nodes = list(view.values())
+    if not any(record.unreachable for record in nodes):
+        return sorted(nodes, key=_seniority)
     chosen: list[Record] = []
     for record in sorted(nodes, key=lambda r: (len(out_of_reach(r, nodes)), _seniority(r))):
         if not out_of_reach(record, chosen):
@@ -68,8 +70,10 @@ def reason_to_wait(me: Record, view: View, min_nodes: int, max_nodes: int) -> st
     """What holds a waiting node up, for the user."""
     if any(record.state is State.DONE for record in view.values()):
         return "waiting for an earlier job with this id to end"
-    group = next((record.group for record in view.values() if record.group), None)
-    chosen = [view[node] for node in group.nodes if node in view] if group else candidates(view)
+    if group := next((record.group for record in view.values() if record.group), None):
+        chosen, max_nodes = [view[node] for node in group.nodes if node in view], group.max_nodes
+    else:
+        chosen = candidates(view)
     if strangers := out_of_reach(me, chosen):
         return (
             f"this node ({me.address}) and node {strangers[0].node} ({strangers[0].address}) "
