@@ -1,10 +1,11 @@
-// The Python module elastic_gpt.tokenizer._bpe. All real work runs with the GIL released.
+// The Python module elastic_gpt.tokenizer._bpe. Learning and encoding release the GIL.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "encoder.h"
 #include "learner.h"
+#include "scanning.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -46,6 +47,16 @@ void count(bpe::Learner& learner, const py::sequence& texts, size_t threads) {
   learner.count(borrowed.texts, threads);
 }
 
+std::optional<size_t> count_clean_lines(const py::bytes& text) {
+  return bpe::count_clean_lines(text);
+}
+
+py::list split_stripped(const py::bytes& text, const py::bytes& separator) {
+  py::list parts;
+  for (std::string_view part : bpe::split_stripped(text, separator)) parts.append(py::bytes(part));
+  return parts;
+}
+
 template <class Out>
 void bind_encoder(py::module_& module, const char* name) {
   py::class_<bpe::Encoder<Out>>(module, name)
@@ -64,4 +75,6 @@ PYBIND11_MODULE(_bpe, module) {
       .def("learn", &bpe::Learner::learn, "limit"_a, py::call_guard<py::gil_scoped_release>())
       .def_property_readonly("distinct_bytes", &bpe::Learner::distinct_bytes);
   module.def("next_cut", &bpe::next_cut, "text"_a, "start"_a);
+  module.def("count_clean_lines", &count_clean_lines, "text"_a);
+  module.def("split_stripped", &split_stripped, "text"_a, "separator"_a);
 }

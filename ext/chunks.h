@@ -130,41 +130,53 @@ constexpr size_t count_bits(uint64_t bits) {
   return ((bits + (bits >> 4)) & 0x0f0f0f0f0f0f0f0f) * 0x0101010101010101 >> 56;
 }
 
-// Appends the positions of the set bits. It writes past the last of them, up to kBlock entries in
+// Appends the addresses of the set bits. It writes past the last of them, up to kBlock entries in
 // all, because a loop of exactly the right length would be mispredicted in most blocks.
-inline uint16_t* append_positions(uint64_t bits, size_t offset, uint16_t* out) {
-  uint16_t* const end = out + count_bits(bits);
-  const auto append = [&](size_t count) {
-    for (size_t i = 0; i < count; ++i, bits &= bits - 1)
-      *out++ = uint16_t(offset + __builtin_ctzll(bits | uint64_t(1) << 63));
+inline uintptr_t* append_addresses(uint64_t bits, const char* block, uintptr_t* out) {
+  uintptr_t* const end = out + count_bits(bits);
+  const auto append_four = [&] {
+#pragma GCC unroll 4
+    for (size_t i = 0; i < 4; ++i, bits &= bits - 1)
+      *out++ = uintptr_t(block) + unsigned(__builtin_ctzll(bits | uint64_t(1) << 63));
   };
-  append(20);
-  while (bits) append(4);
+#pragma GCC unroll 5
+  for (size_t i = 0; i < 5; ++i) append_four();
+  while (bits) append_four();
   return end;
 }
 
 }  // namespace detail
 
-// Calls visit(chunk) for each chunk, in order.
-template <class Visit>
-inline void for_each_chunk(std::string_view text, Visit&& visit) {
-  constexpr size_t kWindow = 32 * detail::kBlock;
-  uint16_t positions[kWindow];
-  detail::Starts starts;
-  const char* start = text.data();
-  for (size_t offset = 0; offset < text.size(); offset += kWindow) {
-    const char* const window = text.data() + offset;
-    const size_t size = std::min(kWindow, text.size() - offset);
-    uint16_t* last = positions;
-    for (size_t at = 0; at < size; at += detail::kBlock)
-      last = detail::append_positions(starts.next(window + at, size - at), at, last);
-    for (const uint16_t* position = positions; position != last; ++position) {
-      const char* const end = window + *position;
-      visit(std::string_view(start, end - start));
-      start = end;
-    }
+// Consecutive chunks. Handing over many at once lets a caller prefetch for all before it uses any.
+struct Chunks {
+  static constexpr size_t kWindow = 16 * detail::kBlock;
+  static constexpr size_t kMaxSize = kWindow + 1;
+
+  std::string_view operator[](size_t i) const {
+    return {reinterpret_cast<const char*>(bounds[i]), bounds[i + 1] - bounds[i]};
   }
-  if (!text.empty()) visit(std::string_view(start, text.data() + text.size() - start));
+
+  const uintptr_t* bounds;
+  size_t size;
+};
+
+// Calls visit(chunks) until it has been given every chunk of the text, in order.
+template <class Visit>
+inline void for_all_chunks(std::string_view text, Visit&& visit) {
+  uintptr_t bounds[Chunks::kMaxSize + 1];
+  bounds[0] = uintptr_t(text.data());
+  detail::Starts starts;
+  for (size_t at = 0; at < text.size();) {
+    uintptr_t* end = bounds + 1;
+    for (const size_t stop = std::min(at + Chunks::kWindow, text.size()); at < stop;) {
+      const char* const block = text.data() + at;
+      end = detail::append_addresses(starts.next(block, text.size() - at), block, end);
+      at += detail::kBlock;
+    }
+    if (at >= text.size()) *end++ = uintptr_t(text.data() + text.size());
+    visit(Chunks{bounds, size_t(end - bounds - 1)});
+    bounds[0] = end[-1];
+  }
 }
 
 }  // namespace bpe

@@ -21,7 +21,8 @@ class Encoder<Out>::Worker {
 
     Out* out = buffer_.data();
     for (const Span& span : task) {
-      out = encode(span.bytes, out);
+      const char* const limit = span.bytes.data() + span.bytes.size();
+      for_all_chunks(span.bytes, [&](Chunks chunks) { out = encode(chunks, limit, out); });
       if (end && span.ends_text) *out++ = *end;
     }
     return out - buffer_.data();
@@ -37,25 +38,37 @@ class Encoder<Out>::Worker {
     Out size;
   };
 
+  using Table = FlatMap<ShortKey, Inline>;
+
+  struct Lookup {
+    ShortKey key;
+    const typename Table::Slot* home;
+  };
+
   struct Cache {
-    FlatMap<ShortKey, Inline> common;
+    Table common;
     FlatMap<LongKey, std::vector<Out>> others;  // too many bytes or tokens for `common`
     std::deque<std::string> other_keys;
     size_t bytes = 0;  // an upper estimate: a table that has just grown is a quarter full
   };
 
-  Out* encode(std::string_view text, Out* out) {
-    const char* const limit = text.data() + text.size();
-    for_each_chunk(text, [&](std::string_view chunk) {
-      const bool is_short = chunk.size() <= ShortKey::kMaxSize;
-      const Inline* known = is_short ? cache_.common.find({chunk, limit}) : nullptr;
-      if (__builtin_expect(known != nullptr, 1)) {
+  // Two passes, because waiting for the table's cache lines one at a time was most of the cost.
+  Out* encode(Chunks chunks, const char* limit, Out* out) {
+    cache_.common.reserve(cache_.common.size() + chunks.size);  // so that no slot moves meanwhile
+    const auto table = cache_.common.view();
+    for (size_t i = 0; i < chunks.size; ++i) {
+      const ShortKey key(chunks[i], limit);
+      lookups_[i] = {key, table.prefetch(key)};
+    }
+    for (size_t i = 0; i < chunks.size; ++i) {
+      if (const Inline* known = table.find(lookups_[i].key, lookups_[i].home)) {
+        const size_t size = known->size;
         std::memcpy(out, known, sizeof(Inline));
-        out += known->size;
+        out += size;
       } else {
-        out = encode_uncommon(chunk, out);
+        out = encode_uncommon(chunks[i], out);
       }
-    });
+    }
     return out;
   }
 
@@ -82,6 +95,7 @@ class Encoder<Out>::Worker {
 
   const Merger& merger_;
   Cache cache_;
+  Lookup lookups_[Chunks::kMaxSize];
   std::vector<Id> merged_;
   std::vector<Out> buffer_;
 };

@@ -7,20 +7,53 @@
 
 namespace bpe {
 
-// Slots are picked by the high bits of Key::hash(). Adding a key moves the values.
+// Slots are picked by the high bits of Key::hash(). Growing moves the values.
 template <class Key, class Value>
 class FlatMap {
  public:
-  size_t size() const { return size_; }
+  // A slot of 32 bytes never straddles two cache lines.
+  struct alignas(sizeof(Key) + sizeof(Value) == 32 ? 32 : alignof(Key)) Slot {
+    Key key;
+    Value value{};
+  };
 
-  const Value* find(const Key& key) const {
-    const Slot& slot = slots_[probe(key)];
-    return slot.key == key ? &slot.value : nullptr;
-  }
+  // For hot loops: a local copy stays in registers. It is valid until the table grows.
+  struct View {
+    const Slot *first, *last;
+    int shift;
+
+    const Slot* home(const Key& key) const { return first + (key.hash() >> shift); }
+
+    const Slot* prefetch(const Key& key) const {
+      __builtin_prefetch(home(key));
+      return home(key);
+    }
+
+    // The key's slot, or else the empty one where it would go.
+    const Slot* probe(const Key& key, const Slot* slot) const {
+      while (__builtin_expect(!(slot->key == key), 0) && !(slot->key == Key()))
+        slot = slot == last ? first : slot + 1;
+      return slot;
+    }
+
+    const Value* find(const Key& key, const Slot* home) const {
+      const Slot* slot = probe(key, home);
+      return __builtin_expect(slot->key == key, 1) ? &slot->value : nullptr;
+    }
+  };
+
+  size_t size() const { return size_; }
+  View view() const { return {&slots_.front(), &slots_.back(), shift_}; }
+  const Value* find(const Key& key) const { return view().find(key, view().home(key)); }
 
   Value& operator[](const Key& key) {
-    Slot& slot = slots_[probe(key)];
+    Slot& slot = slot_of(key);
     return slot.key == key ? slot.value : add(key);
+  }
+
+  // Makes room, so that the table does not grow until it has more than `size` keys.
+  void reserve(size_t size) {
+    while (2 * size > slots_.size()) grow();
   }
 
   template <class Visit>
@@ -32,32 +65,21 @@ class FlatMap {
  private:
   static constexpr int kFirstBits = 8;
 
-  // A slot of 32 bytes never straddles two cache lines.
-  struct alignas(sizeof(Key) + sizeof(Value) == 32 ? 32 : alignof(Key)) Slot {
-    Key key;
-    Value value{};
-  };
-
-  size_t probe(const Key& key) const {
-    size_t at = key.hash() >> shift_;
-    while (__builtin_expect(!(slots_[at].key == key), 0) && !(slots_[at].key == Key()))
-      at = (at + 1) & (slots_.size() - 1);
-    return at;
-  }
+  Slot& slot_of(const Key& key) { return *const_cast<Slot*>(view().probe(key, view().home(key))); }
 
   [[gnu::noinline]] Value& add(Key key) {
-    if (2 * (size_ + 1) > slots_.size()) grow();
+    reserve(size_ + 1);
     ++size_;
-    Slot& slot = slots_[probe(key)];
+    Slot& slot = slot_of(key);
     slot.key = key;
     return slot.value;
   }
 
-  void grow() {
+  [[gnu::noinline]] void grow() {
     std::vector<Slot> old = std::exchange(slots_, std::vector<Slot>(2 * slots_.size()));
     --shift_;
     for (Slot& slot : old)
-      if (!(slot.key == Key())) slots_[probe(slot.key)] = std::move(slot);
+      if (!(slot.key == Key())) slot_of(slot.key) = std::move(slot);
   }
 
   std::vector<Slot> slots_ = std::vector<Slot>(size_t(1) << kFirstBits);

@@ -1,6 +1,7 @@
 // Token ids, and the keys of the hash tables. A default-constructed key marks an empty slot.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
@@ -31,7 +32,8 @@ struct PairKey {
   bool operator==(PairKey other) const { return bits == other.bits; }
 };
 
-// A chunk of up to 15 bytes, zero-padded, with its size in the last byte.
+// A chunk of up to 15 bytes, zero-padded, with its size in the last byte. All longer chunks make
+// one and the same key, which is never stored, so a lookup needs no branch to miss it.
 struct ShortKey {
   static constexpr size_t kMaxSize = 15;
   uint64_t low = 0, high = 0;
@@ -41,22 +43,23 @@ struct ShortKey {
   // `limit` ends the memory that may be read. Far from it, two loads and two masks make the key.
   ShortKey(std::string_view chunk, const char* limit) {
     static constexpr auto kMasks = [] {
-      std::array<std::array<uint64_t, 2>, kMaxSize + 1> masks{};
+      std::array<std::array<uint64_t, 2>, kMaxSize + 2> masks{};
       for (size_t size = 0; size <= kMaxSize; ++size)
         for (size_t i = 0; i < size; ++i) masks[size][i / 8] |= uint64_t(0xff) << i % 8 * 8;
       return masks;
     }();
+    const size_t size = std::min(chunk.size(), kMaxSize + 1);
     const char* bytes = chunk.data();
     char padded[16];
     if (__builtin_expect(limit - bytes < 16, 0)) {
       std::memset(padded, 0, sizeof padded);
-      std::memcpy(padded, bytes, chunk.size());
+      std::memcpy(padded, bytes, size);
       bytes = padded;
     }
     std::memcpy(&low, bytes, 8);
     std::memcpy(&high, bytes + 8, 8);
-    low &= kMasks[chunk.size()][0];
-    high = (high & kMasks[chunk.size()][1]) | uint64_t(chunk.size()) << 56;
+    low &= kMasks[size][0];
+    high = (high & kMasks[size][1]) | uint64_t(size) << 56;
   }
 
   std::string_view chunk() const { return {reinterpret_cast<const char*>(this), high >> 56}; }

@@ -24,7 +24,8 @@ class Corpus {
     for (size_t i = 0; i < chunk.size(); ++i) {
       const uint32_t at = uint32_t(nodes_.size());
       const uint32_t previous = i == 0 ? kNone : at - 1;
-      nodes_.push_back({uint8_t(chunk[i]), previous, i + 1 == chunk.size() ? kNone : at + 1, weight});
+      const uint32_t next = i + 1 == chunk.size() ? kNone : at + 1;
+      nodes_.push_back({uint8_t(chunk[i]), previous, next, weight});
       if (previous != kNone) add_pair(previous);
     }
   }
@@ -115,11 +116,13 @@ void Learner::count(const Texts& texts, size_t threads) {
     Counts& own = counts[thread];
     for (const Span& span : tasks[task]) {
       const char* const limit = span.bytes.data() + span.bytes.size();
-      for_each_chunk(span.bytes, [&](std::string_view chunk) {
-        if (chunk.size() <= ShortKey::kMaxSize) {
-          ++own.short_chunks[{chunk, limit}];
-        } else {
-          ++own.long_chunks[LongKey(chunk)];
+      for_all_chunks(span.bytes, [&](Chunks chunks) {
+        for (size_t i = 0; i < chunks.size; ++i) {
+          if (chunks[i].size() <= ShortKey::kMaxSize) {
+            ++own.short_chunks[{chunks[i], limit}];
+          } else {
+            ++own.long_chunks[LongKey(chunks[i])];
+          }
         }
       });
     }
@@ -128,6 +131,9 @@ void Learner::count(const Texts& texts, size_t threads) {
 }
 
 void Learner::absorb(const Counts& counts) {
+  // Keys arrive in the order of their hashes, which in a smaller table would be one long collision.
+  totals_.short_chunks.reserve(totals_.short_chunks.size() + counts.short_chunks.size());
+  totals_.long_chunks.reserve(totals_.long_chunks.size() + counts.long_chunks.size());
   counts.short_chunks.for_each([&](ShortKey key, uint64_t count) {
     uint64_t& total = totals_.short_chunks[key];
     if (total == 0) distinct_bytes_ += key.chunk().size();

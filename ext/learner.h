@@ -1,4 +1,4 @@
-// Learns merges: counts the distinct chunks of a text, then merges the commonest pair over and over.
+// Learns merges: counts the distinct chunks of a text, then keeps merging the commonest pair.
 #pragma once
 
 #include <deque>

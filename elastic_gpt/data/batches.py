@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 from elastic_gpt.errors import UserError
-from elastic_gpt.tokenizer.bpe import next_cut
+from elastic_gpt.tokenizer.scanning import next_cut
 
 BATCH_BYTES = 4 << 20
 PIECE_BYTES = 1 << 20
@@ -49,14 +51,15 @@ def regroup(batches: Iterable[Batch]) -> Iterator[Batch]:
     group: list[bytes] = []
     size = 0
     for texts, unfinished in batches:
-        for text in texts[:-1] if unfinished else texts:
-            group.append(text)
-            size += len(text)
-            if size >= BATCH_BYTES:
-                yield Batch(group)
-                group, size = [], 0
-        if unfinished:
-            yield Batch([*group, texts[-1]], unfinished=True)
+        sizes = list(accumulate(map(len, texts), initial=size))
+        while (count := bisect_left(sizes, BATCH_BYTES)) < len(texts):
+            yield Batch(group + texts[:count])
+            group, texts = [], texts[count:]
+            sizes = list(accumulate(map(len, texts), initial=0))
+        group += texts
+        size = sizes[-1]
+        if unfinished or size >= BATCH_BYTES:
+            yield Batch(group, unfinished)
             group, size = [], 0
     if group:
         yield Batch(group)

@@ -5,10 +5,9 @@ from __future__ import annotations
 import codecs
 from collections.abc import Callable, Iterator
 
-import numpy as np
-
 from elastic_gpt.data.files import peek
 from elastic_gpt.errors import UserError
+from elastic_gpt.tokenizer.scanning import count_clean_lines
 
 _MARKS = (  # UTF-32's little-endian mark begins with UTF-16's
     (codecs.BOM_UTF8, "utf-8"),
@@ -62,6 +61,12 @@ class _Decoder:
         self._after_return = False
 
     def decode(self, block: bytes, *, final: bool = False) -> bytes:
+        nothing_carried = not self._after_return and not self._codec.getstate()[0]
+        if self._encoding == "utf-8" and nothing_carried:
+            lines = count_clean_lines(block)
+            if lines is not None:  # the usual case, in which there is nothing to change
+                self._line += lines
+                return block
         try:
             text = self._codec.decode(block, final)
             data = block if self._encoding == "utf-8" else text.encode()
@@ -70,7 +75,7 @@ class _Decoder:
         data = self._with_line_feeds(data)
         if (at := data.find(b"\0")) >= 0:
             raise self._binary(self._line + data.count(b"\n", 0, at))
-        self._line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10))  # beats count()
+        self._line += data.count(b"\n")
         return data
 
     def _with_line_feeds(self, data: bytes) -> bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from elastic_gpt.data.batches import MAX_RUN_BYTES, PIECE_BYTES, Batch, run_too_long
+from elastic_gpt.tokenizer.scanning import split_stripped
 
 SEPARATOR = b"<|endoftext|>"
 
@@ -13,10 +14,9 @@ def read_plain_text(blocks: Iterable[bytes], name: str) -> Iterator[Batch]:
     rest = b""
     begun = False  # whether the start of the document in `rest` has been handed on
     for block in blocks:
-        parts = (rest + block).split(SEPARATOR)
-        rest = parts.pop()
-        if parts:
-            yield from _finished(parts, begun)
+        finished, separator, rest = (rest + block).rpartition(SEPARATOR)
+        if separator:
+            yield from _documents(finished, begun)
             begun = False
         if not begun:
             rest = rest.lstrip()
@@ -27,11 +27,14 @@ def read_plain_text(blocks: Iterable[bytes], name: str) -> Iterator[Batch]:
                 rest, begun = rest[len(certain) :], True
             if len(rest) > MAX_RUN_BYTES:
                 raise run_too_long(name)
-    yield from _finished([rest], begun)
+    yield from _documents(rest, begun)
 
 
-def _finished(parts: list[bytes], begun: bool) -> Iterator[Batch]:
-    texts = [parts.pop(0).rstrip()] if begun else []
-    texts += filter(None, map(bytes.strip, parts))
+def _documents(text: bytes, begun: bool) -> Iterator[Batch]:
+    texts = []
+    if begun:
+        ending, _, text = text.partition(SEPARATOR)
+        texts.append(ending.rstrip())
+    texts += split_stripped(text, SEPARATOR)
     if texts:
         yield Batch(texts)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import codecs
 import itertools
 import json
-from collections.abc import Collection, Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from elastic_gpt.data.batches import BATCH_BYTES
@@ -16,12 +17,13 @@ MAX_ROW_BYTES = 64 << 20
 
 Rows = list[bytes | None]  # None where the field is null
 
+_DECODER = json.JSONDecoder(object_pairs_hook=tuple)  # a dict would hide a repeated field
+_ROW = re.compile(rb'\s*\{ *"(.*\} *\n|.*\Z)')
 
-def is_json_object(line: bytes) -> bool:
-    try:
-        return isinstance(json.loads(line), dict)
-    except (ValueError, RecursionError):
-        return False
+
+def begins_with_a_row(block: bytes) -> bool:
+    """Whether the first line looks like a JSON object, as far as the block shows it."""
+    return _ROW.match(block) is not None
 
 
 def read_json_lines(blocks: Iterable[bytes], name: str, field: str) -> Iterator[Rows]:
@@ -53,16 +55,16 @@ def _parse_lines(lines: list[bytes], first_line: int, name: str, field: str) -> 
 def _parse_row(line: bytes, field: str) -> bytes | None:
     fix = "JSON Lines has one whole object on each line (`jq -c '.[]'` makes that of an array)"
     try:
-        row = json.loads(line.decode())
+        row = _DECODER.decode(line.decode())
     except json.JSONDecodeError as error:
         raise UserError(f"broken JSON ({error.msg}: column {error.colno}); {fix}") from None
     except (ValueError, RecursionError) as error:
         raise UserError(f"unreadable JSON ({error}); mend or remove the row") from None
-    if not isinstance(row, dict):
+    if not isinstance(row, tuple):
         raise UserError(f"not a JSON object; {fix}")
-    value = row[_match_field(field, row)]
-    if not isinstance(value, str | None):
-        raise _not_text(field, type(value).__name__)
+    value = row[_find_field(field, [name for name, _ in row])][1]
+    if value is not None and not isinstance(value, str):
+        raise _not_text(field, "object" if isinstance(value, tuple) else type(value).__name__)
     try:
         return None if value is None else value.encode()
     except UnicodeEncodeError as error:
@@ -103,9 +105,9 @@ def _text_columns(stream: Any, field: str) -> Iterator[Any]:
     table = pq.ParquetFile(
         stream, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True
     )
-    name = _match_field(field, table.schema_arrow.names)
-    kind = table.schema_arrow.field(name).type
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    chosen = table.schema_arrow.field(_find_field(field, table.schema_arrow.names))
+    name = chosen.name
+    kind = chosen.type.value_type if pa.types.is_dictionary(chosen.type) else chosen.type
     if not str(kind).removeprefix("large_").startswith(("string", "binary", "null")):
         raise _not_text(field, str(kind))
     for index in range(table.num_row_groups):
@@ -118,13 +120,15 @@ def _text_columns(stream: Any, field: str) -> Iterator[Any]:
             yield column
 
 
-def _match_field(field: str, found: Collection[str]) -> str:
+def _find_field(field: str, found: list[str]) -> int:
+    if found.count(field) > 1:
+        raise UserError(f"the field {field!r} appears twice; remove or rename one")
     if field in found:
-        return field
-    close = [name for name in found if name.strip().casefold() == field.casefold()]
+        return found.index(field)
+    close = [at for at, name in enumerate(found) if name.strip().casefold() == field.casefold()]
     if len(close) == 1:
         return close[0]
-    listed = ", ".join(map(repr, itertools.islice(found, 20))) or "none"
+    listed = ", ".join(map(repr, found[:20])) or "none"
     raise UserError(f"there is no field {field!r} (found: {listed}); choose one with --field")
 
 

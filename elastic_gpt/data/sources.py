@@ -70,8 +70,11 @@ class Corpus:
         if file.suffix == ".parquet" or first.startswith(_PARQUET_MAGIC):
             return self._with_text(rows.read_parquet(file, self._field), file)
         first, blocks = peek(utf8_blocks(blocks, file.name, self._encoding, self._warn_once))
-        if _is_json_lines(file, first):
+        looks_like_rows = rows.begins_with_a_row(first)
+        if file.suffix in _JSON_SUFFIXES or (looks_like_rows and file.suffix not in _TEXT_SUFFIXES):
             return self._with_text(rows.read_json_lines(blocks, file.name, self._field), file)
+        if looks_like_rows:
+            self._warn_once(f"{file.name} is read as plain text; if it is rows, name it .jsonl")
         return read_plain_text(blocks, file.name)
 
     def _with_text(self, groups: Iterable[rows.Rows], file: File) -> Iterator[Batch]:
@@ -91,9 +94,3 @@ class Corpus:
         if message not in self._warned:
             self._warned.add(message)
             warn(message)
-
-
-def _is_json_lines(file: File, first_block: bytes) -> bool:
-    if file.suffix in _JSON_SUFFIXES + _TEXT_SUFFIXES:
-        return file.suffix in _JSON_SUFFIXES
-    return rows.is_json_object(first_block.lstrip().partition(b"\n")[0])

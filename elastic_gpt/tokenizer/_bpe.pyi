@@ -21,4 +21,11 @@ class Learner:
     @property
     def distinct_bytes(self) -> int: ...
 
-def next_cut(text: bytes, start: int) -> int: ...
+def next_cut(text: bytes, start: int) -> int:
+    """The first place from `start` on where a cut changes no chunk, or else the text's size."""
+
+def count_clean_lines(text: bytes) -> int | None:
+    """The line feeds, if the text is whole UTF-8 with no zero byte and no carriage return."""
+
+def split_stripped(text: bytes, separator: bytes) -> list[bytes]:
+    """The parts between separators, stripped, without the empty ones."""

@@ -9,11 +9,8 @@ import numpy as np
 
 from elastic_gpt.errors import UserError
 from elastic_gpt.tokenizer import _bpe, json_format
-from elastic_gpt.tokenizer._bpe import next_cut
 from elastic_gpt.tokenizer.base import Tokenizer, available_cores
 from elastic_gpt.tokenizer.reference import Merge, token_bytes
-
-__all__ = ["BytePairTokenizer", "next_cut"]
 
 MIN_VOCAB_SIZE = 256 + len(json_format.SPECIAL_TOKENS)
 MAX_VOCAB_SIZE = 1 << 20

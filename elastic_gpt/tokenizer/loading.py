@@ -4,10 +4,11 @@ import os
 import re
 
 from elastic_gpt import storage
-from elastic_gpt.errors import UserError
+from elastic_gpt.errors import UserError, warn
 from elastic_gpt.tokenizer.base import Tokenizer
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_PROBE = "A  b\né ж 日 🙂"
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -16,9 +17,13 @@ def load_tokenizer(name: str) -> Tokenizer:
     if data is None:
         data = _read_from_hub(name)
     try:
-        return Tokenizer.from_json(data)
+        tokenizer = Tokenizer.from_json(data)
+        restored = tokenizer.decode(tokenizer.encode(_PROBE))
     except UserError as error:
         raise UserError(f"--tokenizer {storage.redact(name)}: {error}") from None
+    if restored != _PROBE:
+        warn(f"this tokenizer changes text: {_PROBE!r} comes back as {restored!r}")
+    return tokenizer
 
 
 def _read(url: str) -> bytes | None:
