@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from elastic_gpt.cluster.nodes import wait_for
 from elastic_gpt.rendezvous.launcher import torchrun_words
 from elastic_gpt.rendezvous.regroup import Regrouper, backend_name, find_regrouper
 from tests.rendezvous.jobs import nth_worker, workers
@@ -13,7 +14,10 @@ from tests.rendezvous.jobs import nth_worker, workers
 
 @pytest.mark.parametrize(
     ("backend", "options"),
-    [("etcd", "etcd_prefix=/elsewhere"), ("etcd-v2", "keep_alive_interval=5")],
+    [
+        ("etcd", "etcd_prefix=/elsewhere"),
+        pytest.param("etcd-v2", "read_timeout=9", marks=pytest.mark.slow),
+    ],
 )
 def test_a_request_restarts_the_workers_once_and_for_free(etcd, job, backend, options):
     if not etcd.serves_v2:
@@ -30,6 +34,31 @@ def test_a_request_restarts_the_workers_once_and_for_free(etcd, job, backend, op
     job.tell("finish")
     assert node.wait() == 0
     assert len(workers(node)) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["etcd", "etcd-v2"])
+def test_requests_drop_a_frozen_node_and_bring_it_back(etcd, job, backend):
+    if not etcd.serves_v2:
+        pytest.skip("this etcd has no v2 API")
+    flags = [f"--rdzv-backend={backend}", f"--rdzv-endpoint={etcd.endpoint}", "--nnodes=1:2"]
+    flags += ["--local-addr=127.0.0.1", "--rdzv-conf=last_call_timeout=15"]
+    env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    survivor, frozen = nodes = [job.start(*flags, env=env) for _ in range(2)]
+
+    def runs_in_a_world_of(size, *nodes):
+        return all(workers(node) and workers(node)[-1]["world"] == size for node in nodes)
+
+    wait_for(lambda: runs_in_a_world_of(2, *nodes), "both nodes", timeout=120)
+    frozen.freeze()
+    job.tell("ask", workers(survivor)[-1])
+    wait_for(lambda: runs_in_a_world_of(1, survivor), "the survivor alone", timeout=120)
+    before = [len(workers(node)) for node in nodes]
+    frozen.thaw()
+    job.tell("ask", workers(frozen)[-1])
+    for node, count in zip(nodes, before, strict=True):
+        worker = nth_worker(node, count + 1)
+        assert (worker["world"], worker["restarts"]) == (2, 0)
 
 
 def test_c10d_has_no_regrouper(job):

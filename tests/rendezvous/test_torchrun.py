@@ -1,12 +1,17 @@
 """The etcd3 backend under real torchrun agents, all with the default of no restarts."""
 
 import signal
+import socket
 from pathlib import Path
 
 import pytest
 
 from elastic_gpt.cluster.etcd import Etcd
 from elastic_gpt.cluster.nodes import wait_for
+from elastic_gpt.rendezvous.client import Client
+from elastic_gpt.rendezvous.options import Options
+from elastic_gpt.rendezvous.records import Record, Seat
+from elastic_gpt.rendezvous.roster import Roster
 from tests.rendezvous.agents import keys, leases
 from tests.rendezvous.jobs import nth_worker, says, workers
 
@@ -86,6 +91,19 @@ def test_a_node_that_fails_for_good_leaves_the_job_open_and_spares_hear_of_its_e
     assert idle.output().endswith("etcd3: the job has finished\n")
 
 
+def test_a_peer_that_dies_before_ranks_are_handed_out_does_not_kill_the_agent(etcd, job):
+    """The peer is only a record and an open port: it will never take its seat."""
+    options = Options.parse(etcd.endpoint, "none", 1, 2, {"lease": 900})
+    peer = Roster(Client(options), options.key_prefix, "peer", options.lease)
+    with socket.create_server(("127.0.0.1", 0)) as port:
+        peer.read()
+        peer.publish(Record(Seat("peer", "default", 3), *port.getsockname(), arrival=10**9))
+        node = job.start(*etcd3(etcd.endpoint))
+        assert place(nth_worker(node, 1)) == (0, 4, 0)
+    peer.withdraw()
+    assert place(nth_worker(node, 2)) == (0, 1, 0)
+
+
 def test_a_wrong_endpoint_is_one_line(etcd, job):
     etcd.kill()
     node = job.start(*etcd3(etcd.endpoint), "--rdzv-conf=connect_timeout=0")
@@ -111,6 +129,28 @@ def test_a_plain_script_runs_on_hosts_without_dns_when_one_says_localhost(
         assert [near.wait(120), far.wait(120)] == [0, 0]
     assert f"rank 0 of 3 summed 3 through {network.address}" in near.output()
     assert all(f"rank {rank} of 3 summed 3" in far.output() for rank in (1, 2))
+
+
+@pytest.mark.slow
+def test_a_frozen_worker_is_replaced_when_a_peer_asks(etcd, job):
+    """Every lease is alive. The agent needs its 30 seconds to get from SIGTERM to SIGKILL."""
+    frozen, healthy = nodes = [job.start(*etcd3(etcd.endpoint, "2")) for _ in range(2)]
+    nth_worker(frozen, 1)
+    frozen.workers()[0].suspend()
+    job.tell("ask", nth_worker(healthy, 1))
+    assert sorted(place(nth_worker(node, 2)) for node in nodes) == [(0, 2, 0), (1, 2, 0)]
+
+
+@pytest.mark.slow
+def test_a_failure_after_the_job_finished_elsewhere_is_not_passed_off_as_success(etcd, job):
+    flags = [*etcd3(etcd.endpoint, "2"), "--max-restarts=1", LONG_LEASE]
+    quick, late = job.start(*flags), job.start(*flags)
+    job.tell("finish", nth_worker(quick, 1))
+    worker = nth_worker(late, 1)
+    assert quick.wait() == 0
+    job.tell("crash", worker)
+    assert late.wait() == 1
+    assert "the job has finished on other nodes" in late.output()
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """A stand-in for the trainer: it prints its place in the group, then obeys files in a folder.
 
-`finish` ends every worker with exit code 0. `crash-PID` ends one with 1. `ask-PID` makes one ask
-for a new round, again and again. On SIGTERM it "saves" for as long as `hold-PID` exists.
+`finish` ends every worker with exit code 0, `finish-PID` one of them, and `crash-PID` one with 1.
+`ask-PID` makes it ask for a new round, repeatedly. On SIGTERM it "saves" while `hold-PID` exists.
 """
 
 import json
@@ -30,7 +30,7 @@ place = {
 sys.stdout.write(f"worker {json.dumps(place)}\n")
 
 while not signals or (folder / f"hold-{pid}").exists():
-    if (folder / "finish").exists():
+    if (folder / "finish").exists() or (folder / f"finish-{pid}").exists():
         sys.exit(0)
     if (folder / f"crash-{pid}").exists():
         break
