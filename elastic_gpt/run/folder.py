@@ -76,10 +76,9 @@ class Run:
 
     def read_description(self) -> Description | None:
         """None if the run has not been created."""
-        stored = self.folder.read_json("run.json")
-        if stored is None and not self.snapshots.names():
+        if "run.json" not in self.folder.names() and not self.snapshots.names():
             return None
-        stored = stored or {}
+        stored = self.folder.read_json("run.json") or {}
         version = stored.pop("format", None)
         if isinstance(version, int) and version > FORMAT:
             raise UserError(f"{self} has run format {version}; upgrade elastic-gpt to open it")

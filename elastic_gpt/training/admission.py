@@ -19,6 +19,7 @@ from elastic_gpt.tokenizer import Tokenizer
 from elastic_gpt.training.device import Device
 from elastic_gpt.training.ending import Interrupted
 from elastic_gpt.training.origin import settle_model
+from elastic_gpt.training.tracker import require_wandb
 from elastic_gpt.training.world import World
 
 # Network file systems take a moment to show another machine's file.
@@ -38,6 +39,8 @@ def admit(run: Run, data: str, config: Config, world: World, device: Device, job
     """Every rank calls this."""
     mistake, facts = None, {}
     try:
+        if config.wandb:
+            require_wandb()
         dataset = Dataset.open(data)
         config = dataclasses.replace(config, model=settle_model(run, config, dataset))
         description = _describe(data, config, dataset)

@@ -15,6 +15,7 @@ from elastic_gpt.run.events import EventLog
 from elastic_gpt.run.folder import Run
 from elastic_gpt.run.generations import HEARTBEAT_INTERVAL_S, Generation, Record, Replaced
 from elastic_gpt.training.ending import Ending
+from elastic_gpt.training.tracker import Tracker
 
 REMOTE_FLUSH_S = 30.0  # each flush is a new object there
 MOST_PENDING_EVENTS = 20_000
@@ -31,6 +32,7 @@ class Journal:
     ) -> None:
         self.news: Record = {}  # what the heartbeat says
         self.stop_requested = False
+        self.tracker: Tracker | None = None
         self._run, self._generation, self._rank = run, generation, rank
         self._on_alarm = on_alarm
         self._incoming: deque[Record] = deque(maxlen=MOST_PENDING_EVENTS)
@@ -60,6 +62,8 @@ class Journal:
                 )
             self._flush()
         self._generation.record_end(self._rank, ending.outcome, ending.cause, step)
+        if self.tracker:
+            self.tracker.close()
 
     def _keep_beating(self) -> None:
         warned_at = -WARNING_INTERVAL_S
@@ -92,6 +96,8 @@ class Journal:
         with self._writing:
             self._backlogs = self._backlogs or self._open_sinks()
             fresh = [self._incoming.popleft() for _ in range(len(self._incoming))]
+            if self.tracker:
+                self.tracker.write(fresh)
             for backlog in self._backlogs.values():
                 backlog[:] = (backlog + fresh)[-MOST_PENDING_EVENTS:]
             for sink, backlog in self._backlogs.items():

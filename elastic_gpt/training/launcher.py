@@ -3,7 +3,11 @@
 import os
 import secrets
 import socket
+import sys
+import time
 from dataclasses import dataclass
+
+import psutil
 
 from elastic_gpt.rendezvous.regroup import Regrouper, backend_name, find_regrouper
 
@@ -48,3 +52,10 @@ class Launcher:
             f"on the {backend_name()} rendezvous backend a lost worker ends the job, once its last "
             "step is saved; give torchrun --max-restarts, or use --rdzv-backend etcd3"
         )
+
+
+def process_start_time() -> float:
+    started = psutil.Process().create_time()
+    if sys.platform == "linux":  # where psutil counts from a boot time that is cut to whole seconds
+        started += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+    return started

@@ -2,13 +2,12 @@
 
 import json
 
-import psutil
-
 from elastic_gpt.errors import warn
 from elastic_gpt.run.snapshots import SnapshotName
 from elastic_gpt.training.console import Console
 from elastic_gpt.training.ending import Ending
 from elastic_gpt.training.journal import Journal
+from elastic_gpt.training.launcher import process_start_time
 from elastic_gpt.training.schedule import Schedule
 from elastic_gpt.training.state import State
 from elastic_gpt.training.step import Result
@@ -35,7 +34,7 @@ class Metrics:
             progress.step,
             world_size=self._world.size,
             budget=str(progress.budget),
-            launched=psutil.Process().create_time(),
+            launched=process_start_time(),
             joined=joined,
         )
         workers = f"{self._world.size} worker{'s' * (self._world.size > 1)}"

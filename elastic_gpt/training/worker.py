@@ -31,6 +31,7 @@ from elastic_gpt.training.saver import Saver
 from elastic_gpt.training.schedule import Plan, Progress
 from elastic_gpt.training.state import State
 from elastic_gpt.training.step import Stepper
+from elastic_gpt.training.tracker import Tracker
 from elastic_gpt.training.watch import Watch
 from elastic_gpt.training.world import World, open_store
 
@@ -89,6 +90,7 @@ class Worker:
             self._run, generation, world.rank, self._watch.raise_alarm
         )
         if world.rank == 0:
+            journal.tracker = Tracker(self._run, config.wandb) if config.wandb else None
             journal.take_charge()
         world.decide(lambda: succession.check_for_headway(run, generation, job))
 

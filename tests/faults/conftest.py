@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 
 from tests.jobs import Job
@@ -9,12 +11,11 @@ def backend(request):
 
 
 @pytest.fixture
-def make_job(request, tmp_path, story_data, etcd):
+def make_job(tmp_path, story_data, etcd):
     def make(backend="etcd3", **keywords):
         if backend != "etcd3" and not etcd.serves_v2:
             pytest.skip("this etcd has no v2 API")
-        job = Job(tmp_path, story_data, backend, etcd.endpoint, **keywords)
-        request.addfinalizer(job.close)
-        return job
+        return jobs.enter_context(Job(tmp_path, story_data, backend, etcd.endpoint, **keywords))
 
-    return make
+    with ExitStack() as jobs:
+        yield make

@@ -57,7 +57,8 @@ def test_a_lone_worker_saves_when_its_agent_is_killed(make_job):
     job.wait_for_steps(world=1)
     node.kill_agent()
     job.wait_for(lambda: not node.workers(), "the orphan to leave")
-    assert status(job.out).snapshot_step >= job.steps_printed()[-1]
+    job.catch_up()
+    assert status(job.out).snapshot_step >= job.steps[-1].step
     job.assert_undisturbed()
 
 

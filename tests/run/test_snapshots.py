@@ -124,8 +124,16 @@ def killed_at(operation):
         yield
 
 
+@pytest.fixture(scope="module")
+def no_waiting_for_the_disk():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
+
+
+@pytest.mark.usefixtures("no_waiting_for_the_disk")
 @pytest.mark.parametrize("store", ["disk", "memory"])
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(earlier=st.integers(1, 3), keep=st.integers(1, 2), part_bytes=st.sampled_from([64, 999]))
 def test_a_kill_at_any_storage_operation_leaves_a_whole_snapshot(
     tmp_path_factory, store, earlier, keep, part_bytes

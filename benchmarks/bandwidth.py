@@ -1,0 +1,52 @@
+"""Collectives' bandwidth, as nccl-tests defines it.
+
+Algorithm bandwidth is size / time. Bus bandwidth scales it by the data that each link must carry,
+2 (n - 1) / n for an all-reduce and 1 for a broadcast or a reduce, so it compares across n.
+"""
+
+import statistics
+import time
+
+import torch
+import torch.distributed as dist
+
+from benchmarks import rig
+from benchmarks.prediction import bus_factor
+from benchmarks.workers import Row
+from elastic_gpt.training.world import World
+
+REPEATS = 7
+
+
+def collectives(sizes: list[int]) -> Row:
+    _, chosen, world = rig.set_up("tiny", {})
+    cases = [("all_reduce", size) for size in sizes] + [
+        ("broadcast", sizes[-1]),
+        ("reduce", sizes[-1]),
+    ]
+    return {"rows": [_measure(name, size, world, chosen.place) for name, size in cases]}
+
+
+def _measure(name: str, size: int, world: World, place: torch.device) -> Row:
+    pattern = (torch.arange(size // 4, device=place) % 251).float()  # sums of these are exact
+    factor = 1 if name == "broadcast" else world.size * (world.size + 1) // 2
+    times = []
+    for _ in range(1 + REPEATS):
+        values = pattern * (world.rank + 1)
+        world.sum(torch.zeros(1, device=place)).item()  # start together
+        began = time.perf_counter()
+        getattr(dist, name)(values, *([] if name == "all_reduce" else [0]))
+        if place.type == "cuda":
+            torch.cuda.synchronize()
+        times.append(max(world.gather(time.perf_counter() - began)))
+        if (name != "reduce" or world.rank == 0) and not torch.equal(values, pattern * factor):
+            raise RuntimeError(f"{name} of {size} bytes gave wrong values on rank {world.rank}")
+    seconds = statistics.median(times[1:])
+    return {
+        "collective": name,
+        "workers": world.size,
+        "bytes": size,
+        "seconds": seconds,
+        "algorithm_bytes_per_s": size / seconds,
+        "bus_bytes_per_s": size / seconds * (bus_factor(world.size) if name == "all_reduce" else 1),
+    }

@@ -1,0 +1,76 @@
+"""The memory that a worker adds for training under FSDP and under DDP, with tokens/s beside it.
+
+The peak is taken through building the state, steps, a snapshot, loading it, and another step.
+"""
+
+import argparse
+import importlib
+import tempfile
+from pathlib import Path
+
+from benchmarks import memory, report, rig
+from benchmarks.workers import Row, cores, measure
+from elastic_gpt.run.folder import Run
+from elastic_gpt.training.saver import Saver
+
+
+def through_a_snapshot(preset: str, options: Row, out: str) -> Row:
+    config, device, world = rig.set_up(preset, options)
+    importlib.import_module(
+        "elastic_gpt.training.parallel.sharded"
+    )  # code is not training's memory
+    before = 0 if device.is_gpu else memory.restart_peak()
+    state, stepper = rig.build(config, device, world)
+    run = Run(out)
+    world.decide(lambda: bool(run.generations.claim(1, {})))
+    saver = Saver(state, run, run.generations[1])
+    row = rig.speed(rig.time_steps(stepper.take, world, device, 0), config, device, world)
+    saver.start()
+    saver.finish()
+    state.load(next(run.snapshots.committed()))
+    stepper.take()
+    peak = device.peak_memory_bytes() if device.is_gpu else memory.peak_bytes()
+    return row | {"added_bytes": world.gather(peak - before)}
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--config", default="base")
+    parser.add_argument("--workers", type=int, default=4)
+    parser.add_argument("--out", type=Path, default=report.RESULTS)
+    arguments = parser.parse_args(argv)
+    report.print_hardware(found := report.hardware())
+    forms: dict[str, Row] = {
+        "ddp": {},
+        "fsdp": {"parallel": "fsdp"},
+        "fsdp, --checkpoint-activations": {"parallel": "fsdp", "checkpoint_activations": True},
+    }
+    rows, table = {}, []
+    for name, options in forms.items():
+        options |= {"batch": 1, "global_batch": arguments.workers}
+        with tempfile.TemporaryDirectory() as out:
+            rows[name] = row = measure(
+                through_a_snapshot,
+                arguments.workers,
+                preset=arguments.config,
+                options=options,
+                out=out,
+            )
+        if "failure" in row or "failure" in rows["ddp"]:
+            table.append([name, row.get("failure", "no DDP figure to compare with")])
+            continue
+        cells = [name]
+        for ranks in (slice(0, 1), slice(1, None)):
+            added, replicated = (max(r["added_bytes"][ranks]) for r in (row, rows["ddp"]))
+            cells.append(f"{added / 1e9:.2f} GB ({added / replicated:.2f})")
+        table.append([*cells, f"{row['tokens_per_s']:,.0f}"])
+    crowded = ", more workers than cores" * (arguments.workers > cores())
+    title = (
+        f"`{arguments.config}`, batch 1, {arguments.workers} workers{crowded}; ratios are to DDP"
+    )
+    report.print_table(title, ["", "rank 0 adds", "each other rank adds", "tokens/s"], table)
+    report.write_json(arguments.out, "sharding", {"hardware": found, **rows})
+
+
+if __name__ == "__main__":
+    main()

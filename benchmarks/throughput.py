@@ -1,0 +1,151 @@
+"""The trainer beside its peer, transformers' GPT-NeoX in a plain DDP loop, in one run.
+
+Both compute in bf16 where the hardware has it, and in fp32 where it does not.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import learning, peer, report, rig
+from benchmarks.workers import Row, measure, on_test_hosts
+from elastic_gpt.cli.training_flags import read_preset
+from elastic_gpt.cluster.hosts import namespaces_allowed
+from elastic_gpt.data.prepare import prepare
+from elastic_gpt.model.gpt import GPT
+
+PARTS = ("tiny", "base", "link", "exact", "learning")
+REFERENCE_STEPS = 800
+QUICK = {"schedule.shape": "cooldown", "schedule.warmup_steps": 20}
+RECIPES = {"muon": (8e-3,), "adamw": (2e-3, 4e-3, 8e-3)}
+
+
+def speed_table(title: str, rows: dict[str, Row], against: str = "peer") -> None:
+    """Ratios are to the fastest row whose name starts with `against`."""
+    best = max(
+        (r.get("tokens_per_s", 0) for n, r in rows.items() if n.startswith(against)), default=0
+    )
+
+    def cells(row: Row) -> list[str]:
+        if "failure" in row:
+            return [row["failure"]]
+        waiting = max(0, 1 - row.get("compute_s", row["step_s"]) / row["step_s"])
+        return [
+            f"{row['tokens_per_s']:,.0f}",
+            f"{row['tokens_per_s'] / best:.2f}" if best else "",
+            f"{row['spread']:.0%}",
+            f"{waiting:.0%}",
+            f"{row['first_step_s']:.1f}",
+            f"{row['peak_bytes'] / 1e9:.2f}",
+        ]
+
+    header = ["", "tokens/s", "ratio", "spread", "waiting", "first step s", "peak GB"]
+    report.print_table(title, header, [[name, *cells(row)] for name, row in rows.items()])
+
+
+def one_worker(preset: str, arguments: argparse.Namespace) -> Row:
+    batch = read_preset(preset).batch if preset == "tiny" or torch.cuda.is_available() else 2
+    rows = {}
+    for mode in ("eager", "compiled") if arguments.compile else ("eager",):
+        options = {"batch": batch, "global_batch": batch, "compile": mode == "compiled"}
+        for name, function in (("peer", peer.peer_speed), ("ours", rig.our_speed)):
+            rows[f"{name}, {mode}"] = measure(
+                function, 1, preset=preset, options=options, seconds=arguments.seconds
+            )
+    speed_table(f"`{preset}`, one worker, batch {batch}", rows)
+    return rows
+
+
+def slow_link(arguments: argparse.Namespace) -> Row:
+    """Two CPU nodes, on a link that takes as long for the gradients as the peer for a pass."""
+    if not namespaces_allowed():
+        print("\nlink: not run, since it needs network namespaces")
+        return {}
+    options = {"global_batch": 32, "device": "cpu"}
+    common: Row = {"preset": "tiny", "seconds": arguments.seconds}
+    with on_test_hosts(2, None) as placement:
+        free = measure(peer.peer_speed, 2, placement=placement, options=options, **common)
+    gradient_bits = 32 * GPT(read_preset("tiny").model, rig.VOCAB_SIZE).parameter_count()
+    rate = f"{gradient_bits / free['compute_s'] / 1e6:.0f}mbit"
+    halved = {"reduce_precision": "bf16"}
+    contenders = [
+        ("peer, eager", peer.peer_speed, {}),
+        *[("peer, compiled", peer.peer_speed, {"compile": True})] * arguments.compile,
+        ("ours, eager", rig.our_speed, {}),
+        ("ours, eager, bf16 all-reduce", rig.our_speed, halved),
+    ]
+    with on_test_hosts(2, rate) as placement:
+        rows = {
+            name: measure(function, 2, placement=placement, options=options | extra, **common)
+            for name, function, extra in contenders
+        }
+    speed_table(f"`tiny`, two CPU nodes behind {rate}, batch 16 each", rows)
+    return rows
+
+
+def cost_of_exact(arguments: argparse.Namespace) -> Row:
+    """On one thread each, which --exact insists on."""
+    common: Row = {"preset": "tiny", "seconds": arguments.seconds, "env": {"OMP_NUM_THREADS": "1"}}
+    rows = {
+        name: measure(rig.our_speed, 1, options={"global_batch": 32, "exact": exact}, **common)
+        for name, exact in (("plain", False), ("--exact", True))
+    }
+    speed_table("`tiny`, one worker on one thread, two passes of 16", rows, against="plain")
+    return rows
+
+
+def time_to_loss(arguments: argparse.Namespace) -> Row:
+    if not arguments.text:
+        print("\nlearning: not run, since it needs --text")
+        return {}
+    with tempfile.TemporaryDirectory() as scratch:
+        data = f"{scratch}/data"
+        prepare([arguments.text], data, valid=[arguments.valid] if arguments.valid else [])
+        reference = measure(learning.peer_loss, 1, data=data, steps=REFERENCE_STEPS)
+        rows = {f"peer, reference recipe, {REFERENCE_STEPS} steps": reference}
+        for name, rates in RECIPES.items():
+            for rate in rates:
+                options: dict[str, Any] = {"optimizer.name": name, "optimizer.lr": rate}
+                options |= QUICK | {"steps": arguments.steps}
+                label = f"ours, {name} at {rate:g}, cooldown, {arguments.steps} steps"
+                rows[label] = measure(learning.our_loss, 1, data=data, options=options)
+
+    def cells(row: Row) -> list[str]:
+        if "failure" in row or "failure" in reference:
+            return [row.get("failure", "no reference")]
+        return [
+            f"{row['loss']:.3f}",
+            f"{row['seconds']:.0f}",
+            f"{row['seconds'] / reference['seconds']:.2f}",
+        ]
+
+    header = ["", "held-out loss", "seconds", "ratio"]
+    report.print_table(
+        "`tiny`, eager: time to a loss", header, [[n, *cells(r)] for n, r in rows.items()]
+    )
+    return rows
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--seconds", type=float, default=10, help="of timed steps in each row")
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--text", help="training text, for the time to a loss")
+    parser.add_argument("--valid", help="held-out text")
+    parser.add_argument("--steps", type=int, default=200, help="of our recipes")
+    parser.add_argument("--out", type=Path, default=report.RESULTS)
+    arguments = parser.parse_args(argv)
+    results = {"hardware": report.hardware()}
+    report.print_hardware(results["hardware"])
+    others = {"link": slow_link, "exact": cost_of_exact, "learning": time_to_loss}
+    for part in arguments.only:
+        results[part] = others[part](arguments) if part in others else one_worker(part, arguments)
+    report.write_json(arguments.out, "throughput", results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Put local nodes through faults, and check that the weights are those of an undisturbed run.
+Training flags may follow `--`."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from elastic_gpt.cli.arguments import Parser, positive_int
+from elastic_gpt.cli.training_flags import parse_training_flags
+from elastic_gpt.cluster.drill import ENDLESS, REQUIRED, Drill
+from elastic_gpt.cluster.faults import FAULTS
+from elastic_gpt.cluster.hosts import namespaces_allowed
+from elastic_gpt.cluster.job import cleaning_up_on_signals
+from elastic_gpt.errors import UserError
+from elastic_gpt.storage import Folder
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("drill", __doc__)
+    parser.epilog = "Faults: " + "; ".join(f"{name}, {text}" for name, text in FAULTS.items())
+    parser.add_argument("faults", metavar="FAULT", nargs="*", help="in order (default: each once)")
+    parser.add_argument("--random", metavar="N", type=positive_int, help="then N drawn at random")
+    parser.add_argument("--seed", type=int, default=0, help="of the faults and their victims")
+    parser.add_argument("--nodes", type=positive_int, default=2, help="at most (default: 2)")
+    parser.add_argument("--out", metavar="RUN", help="a new folder or URL, to try your storage")
+    parser.add_argument("--data", help="prepared data (default: Python's reference text)")
+    parser.add_argument("--backend", choices=["etcd3", "etcd"], default="etcd3")
+    split = argv.index("--") if "--" in argv else len(argv)
+    arguments, training_flags = parser.parse_args(argv[:split]), argv[split + 1 :]
+    parse_training_flags([*training_flags, *REQUIRED.split(), ENDLESS, "--data=-", "--out=-"])
+    if arguments.nodes < 2:
+        parser.error("--nodes must be at least 2, so that one can survive")
+    if arguments.out and Folder(arguments.out).names():
+        raise UserError(f"a drill damages its run, so {Folder(arguments.out)} must be new or empty")
+
+    # Test hosts have no route to a bucket.
+    can_cut = (not arguments.out or bool(Folder(arguments.out).local_path)) and namespaces_allowed()
+    faults = _choose(arguments.faults, arguments.random, can_cut, arguments.backend)
+    folder = Path(tempfile.mkdtemp(prefix="elastic-gpt-drill-"))
+    drill = Drill(
+        folder=folder,
+        out=arguments.out or str(folder / "run"),
+        data=arguments.data,
+        faults=faults,
+        nodes=arguments.nodes,
+        seed=arguments.seed,
+        backend=arguments.backend,
+        use_hosts=can_cut and ("cut" in faults or None in faults),
+        training_flags=training_flags,
+    )
+    with cleaning_up_on_signals():
+        match = drill.run()
+    if match:  # otherwise the logs are the evidence
+        shutil.rmtree(folder)
+    return 0 if match else 1
+
+
+def _choose(named: list[str], random: int | None, can_cut: bool, backend: str) -> list[str | None]:
+    impossible = {}
+    if not can_cut:
+        impossible["cut"] = "it needs network namespaces (Linux, as root) and a run on a local disk"
+    if backend == "etcd":
+        impossible["restart-etcd"] = "the stock backend does not survive it"
+        if random:
+            raise UserError("--random restarts etcd, which only --backend etcd3 survives")
+    for name in named:
+        if name not in FAULTS:
+            raise UserError(f"there is no fault {name!r}; choose from {', '.join(FAULTS)}")
+        if name in impossible:
+            raise UserError(f"cannot apply {name}: {impossible[name]}")
+    if named or random:
+        return [*named, *[None] * (random or 0)]
+    return [name for name in FAULTS if name not in impossible]

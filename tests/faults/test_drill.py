@@ -1,0 +1,116 @@
+"""The drill and the demo, as a user runs them."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import uuid
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from elastic_gpt.cli import main
+from elastic_gpt.cluster.drill import Drill
+from tests.jobs import status, train
+from tests.training_fixtures import free_port, small, write_stories
+
+pytestmark = pytest.mark.usefixtures("etcd_installed")
+
+
+class Command:
+    """Marks its descendants through their environment, so that strays can be found."""
+
+    def __init__(self, tmp_path, *words, python=("-m", "elastic_gpt"), **env):
+        self._mark = uuid.uuid4().hex
+        self.process = subprocess.Popen(
+            [sys.executable, *python, *words],
+            env={**os.environ, "MARK": self._mark, "TMPDIR": str(tmp_path), **env},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    def finish(self, code=0):
+        output = self.process.communicate()[0]
+        assert self.process.returncode == code, output
+        assert self.strays() == []
+        return output
+
+    def strays(self):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                found += [process] * (process.environ().get("MARK") == self._mark)
+        return found
+
+
+def test_a_drill_reports_each_fault_and_the_verdict(tmp_path):
+    output = Command(tmp_path, "drill", "restart-etcd", "damage", "kill").finish()
+    rows = re.findall(r"^ +\d (\S+) +(\d) +\d+ +[\d.]+ s +(\d+)$", output, re.MULTILINE)
+    assert [row[:2] for row in rows] == [("restart-etcd", "2"), ("damage", "2"), ("kill", "1")]
+    assert int(rows[0][2]) == 0 and int(rows[1][2]) > 0
+    assert re.search(r"goodput \d+%", output) and output.endswith("the weights match\n")
+
+
+def test_a_drill_fails_when_the_weights_differ(story_data, tmp_path, monkeypatch, capsys):
+    train(story_data, tmp_path / "other", small(steps=1))
+    monkeypatch.setattr(Drill, "_disturb", lambda drill, flags: status(tmp_path / "other"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert main(["drill", "kill"]) == 1
+    assert "THE WEIGHTS DIFFER" in capsys.readouterr().out
+
+
+def test_ctrl_c_leaves_no_process_behind(tmp_path):
+    drill = Command(tmp_path, "drill", "freeze")
+    assert any("steps redone" in line for line in drill.process.stdout)
+    assert len(drill.strays()) >= 6  # itself, etcd, two agents and two workers
+    drill.process.send_signal(signal.SIGINT)
+    drill.finish(code=130)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["melt"], "there is no fault 'melt'"),
+        (["--out", "."], "must be new or empty"),
+        (["--", "--minutes", "1"], "give one budget"),
+        (["restart-etcd", "--backend", "etcd"], "does not survive"),
+    ],
+)
+def test_mistakes_are_caught_before_anything_starts(words, message, capsys):
+    assert main(["drill", *words]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_fifty_random_faults(tmp_path, seed):
+    Command(tmp_path, "drill", "--random=50", "--nodes=3", f"--seed={seed}").finish()
+
+
+def assert_lost_and_regained_a_node(output):
+    assert re.search(r"a node was lost(.|\n)*a node joined", output), output
+    assert "A sample" in output
+
+
+@pytest.mark.slow
+def test_the_demo_on_a_file(tmp_path):
+    text = write_stories(tmp_path / "my text.txt", count=4000)
+    assert_lost_and_regained_a_node(
+        Command(tmp_path, "demo", "--text", text, "--minutes=1").finish()
+    )
+
+
+@pytest.mark.slow
+def test_the_demo_without_a_network_or_etcd(tmp_path):
+    hide_etcd = (
+        "import sys, elastic_gpt.cluster.demo as demo, elastic_gpt.cli as cli;"
+        "demo.find_etcd = lambda: None; sys.exit(cli.main())"
+    )
+    offline = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "ELASTIC_GPT_CACHE": str(tmp_path)}
+    output = Command(tmp_path, "demo", "--minutes=1", python=("-c", hide_etcd), **offline).finish()
+    assert "reference text of Python" in output and "c10d store" in output
+    assert_lost_and_regained_a_node(output)
