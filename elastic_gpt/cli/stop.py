@@ -3,15 +3,20 @@
 import time
 
 from elastic_gpt.cli.arguments import Parser
+from elastic_gpt.cli.status import non_negative, printable
 from elastic_gpt.errors import Error
 from elastic_gpt.run.folder import Run
 from elastic_gpt.run.status import read_status
+
+_POLL_S = 0.5
 
 
 def main(argv: list[str]) -> int:
     parser = Parser("stop", __doc__)
     parser.add_argument("run", metavar="RUN")
-    parser.add_argument("--timeout", type=float, default=600, help="seconds to wait (default: 600)")
+    parser.add_argument(
+        "--timeout", type=non_negative, default=600, metavar="SECONDS", help="default: 600"
+    )
     arguments = parser.parse_args(argv)
     run = Run.open(arguments.run)
     deadline = time.monotonic() + arguments.timeout
@@ -22,7 +27,10 @@ def main(argv: list[str]) -> int:
             run.generations[asked].request("stop")
         if time.monotonic() > deadline:
             raise Error(f"{run} has been asked to stop, but is still running at step {status.step}")
-        time.sleep(0.5)
+        time.sleep(_POLL_S)
     saved = "no snapshot" if status.snapshot_step is None else f"step {status.snapshot_step} saved"
     print(f"{status.state} at step {status.step}, with {saved}")
+    end = run.generations[status.generation].end() or {}
+    if end.get("outcome") not in ("finished", "stopped"):
+        print(printable(f"it was not training: {status.cause or 'its workers have fallen silent'}"))
     return 0

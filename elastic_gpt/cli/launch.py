@@ -1,0 +1,142 @@
+"""Train on this node, alone or with others. Give every node the same command.
+
+It takes the flags of `elastic-gpt train` as well. Running it again resumes or joins the run.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from elastic_gpt.cli.arguments import Parser, positive_int
+from elastic_gpt.errors import UserError
+
+if TYPE_CHECKING:
+    from elastic_gpt.cluster.launch.plan import Cluster
+
+DEFAULT_NODES = (1, 64)
+_TRAINER = "elastic_gpt.train"
+
+
+def main(argv: list[str]) -> int:
+    options, training = _parser().parse_known_args(argv)
+    if options.log and not options.detach:
+        raise UserError("--log is where --detach writes; add --detach, or redirect the output")
+
+    from elastic_gpt.cli.training_flags import parse_training_flags
+    from elastic_gpt.cluster.launch.agent import run_agent
+    from elastic_gpt.cluster.launch.checks import check_request, check_writable, is_finished
+    from elastic_gpt.cluster.launch.finish import run_on_finish
+    from elastic_gpt.cluster.launch.plan import make_plan
+    from elastic_gpt.cluster.launch.seat import Seat
+    from elastic_gpt.run.folder import Run
+
+    cluster = read_cluster(options)
+    data, out, config = parse_training_flags(training, "elastic-gpt launch")
+    run = Run(out)
+    check_request(run, data, config)
+    # A node that boots after the end must not wait for peers, or an etcd, that are long gone.
+    if not options.dry_run and is_finished(run, config):
+        print(f"{run} has finished; give a larger budget to train on", flush=True)
+    else:
+        plan = make_plan(cluster, config, out, options.restarts)
+        if options.dry_run:
+            print(plan.shell_line(_TRAINER, training))
+            return 0
+        check_writable(run)
+        seat = Seat(plan)
+        with seat.take() as lock:
+            if lock is None:
+                print(f"{run} is already launched on this node, as process {seat.holder()}")
+                return 0
+            if not options.detach:
+                print(plan.shell_line(_TRAINER, training), flush=True)
+                if code := run_agent(plan.command(_TRAINER, training), plan.variables(), lock):
+                    return code
+        if options.detach:
+            foreground = _add_detach_flags(Parser("launch", None)).parse_known_args(argv)[1]
+            return seat.detach(foreground, options.log or seat.default_log)
+    if options.on_finish and is_finished(run, config):
+        run_on_finish(options.on_finish, run)
+    return 0
+
+
+def add_cluster_flags(parser: Parser) -> None:
+    """The flags that `launch` and `doctor` share."""
+    add = parser.add_argument
+    add("--etcd", metavar="HOST:PORT", help="one endpoint or several; leave out for a single node")
+    add(
+        "--nodes",
+        type=_node_range,
+        metavar="MIN:MAX",
+        help="how many nodes may train; more wait as spares (default with --etcd: 1:64)",
+    )
+    add(
+        "--workers", type=positive_int, metavar="N", help="on this node (default: one for each GPU)"
+    )
+    add("--address", metavar="IP", help="where peers reach this node (default: the route to etcd)")
+    add("--id", help="the job's name in etcd (default: derived from --out)")
+    add(
+        "--etcd-option",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="an option of the etcd3 backend, such as cacert=ca.pem; may be repeated",
+    )
+
+
+def read_cluster(options: argparse.Namespace) -> Cluster:
+    from elastic_gpt.cluster.launch.plan import Cluster
+
+    if options.etcd is None:
+        if options.nodes not in (None, (1, 1)) or options.etcd_option or options.address:
+            raise UserError("--nodes, --address and --etcd-option need --etcd HOST:PORT")
+        return Cluster(workers=options.workers, job=options.id)
+    least, most = options.nodes or DEFAULT_NODES
+    settings = dict(map(_etcd_option, options.etcd_option))
+    return Cluster(
+        options.etcd, settings, least, most, options.workers, options.address, options.id
+    )
+
+
+def _parser() -> Parser:
+    parser = Parser("launch", __doc__)
+    parser.usage = "%(prog)s [--etcd HOST:PORT --nodes 1:2] --data DATA --out RUN [training flags]"
+    add_cluster_flags(parser)
+    add = _add_detach_flags(parser).add_argument
+    add(
+        "--restarts",
+        type=lambda text: 0 if text == "0" else positive_int(text),
+        default=3,
+        metavar="N",
+        help="how often this node's own workers may fail; other nodes cost none (default: 3)",
+    )
+    add("--on-finish", metavar="COMMAND", help="run it once the run's last snapshot is verified")
+    add("--dry-run", action="store_true", help="check, print the torchrun line and start nothing")
+    return parser
+
+
+def _add_detach_flags(parser: Parser) -> Parser:
+    add = parser.add_argument
+    add("--detach", action="store_true", help="go on in the background, whatever the terminal does")
+    add("--log", type=Path, metavar="FILE", help="for --detach (default: in the cache folder)")
+    return parser
+
+
+def _node_range(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]+)(?::([0-9]+))?", text)
+    if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
+        raise argparse.ArgumentTypeError(f"expected a number or a range such as 1:4, not {text!r}")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _etcd_option(text: str) -> tuple[str, str]:
+    """A value is never repeated in a message: it may be a password."""
+    name, _, value = text.partition("=")
+    if name == "password":
+        raise UserError("a password would show in `ps`; give --etcd-option password_file=FILE")
+    if not value or re.search("[,;]", text):  # torchrun would split it there
+        raise UserError("--etcd-option takes one NAME=VALUE, with no , or ; in it; repeat the flag")
+    return name, value

@@ -1,0 +1,63 @@
+"""What can be known before torchrun starts, so that a mistake fails once and disturbs no peer."""
+
+import dataclasses
+import hashlib
+import secrets
+
+from elastic_gpt.config import Config
+from elastic_gpt.data.dataset import Dataset
+from elastic_gpt.errors import StorageError, UserError
+from elastic_gpt.run.folder import Description, Run
+from elastic_gpt.run.status import read_status
+from elastic_gpt.storage import redact
+from elastic_gpt.training.schedule import Progress
+from elastic_gpt.training.tracker import require_wandb
+
+
+def check_request(run: Run, data: str, config: Config) -> Description:
+    """Describe the run that was asked for, if it can begin or resume here. Nothing is written.
+
+    Remote data is fetched now, so the others will not wait for it while this node is a member.
+    """
+    if config.wandb:
+        require_wandb()
+    dataset = Dataset.open(data)
+    if config.init_from:
+        from elastic_gpt.training.origin import settle_model  # imports torch
+
+        config = dataclasses.replace(config, model=settle_model(run, config, dataset))
+    if len(dataset.train) <= config.model.context:
+        raise UserError(
+            f"--model.context {config.model.context} is too long for the {len(dataset.train)} "
+            f"training tokens of {redact(data)}; add text or shorten the context"
+        )
+    tokenizer = hashlib.sha256(dataset.tokenizer_json).hexdigest()
+    wanted = Description(
+        config.flat(),
+        dataset.vocab_size,
+        tokenizer,
+        redact(data),
+        dataset.fingerprint,
+        len(dataset.train),
+    )
+    existing = run.read_description()
+    if existing and (differences := "; ".join(existing.differences(wanted))):
+        raise UserError(f"cannot resume {run}: {differences}. Use its settings, or another --out")
+    return wanted
+
+
+def check_writable(run: Run) -> None:
+    name = f"probe-{secrets.token_hex(8)}"
+    try:
+        run.folder.publish(name, b"", durable=False)
+        run.folder.delete(name)
+    except StorageError as error:
+        raise UserError(f"{error}; choose an --out that this node can write to") from None
+
+
+def is_finished(run: Run, config: Config) -> bool:
+    """Whether the run has saved the last step of the budget that is asked for."""
+    status, snapshot = read_status(run), next(run.snapshots.committed(), None)
+    if status.state != "finished" or snapshot is None or snapshot.name.step != status.step:
+        return False
+    return config.budget in (None, Progress.from_json(snapshot.progress).budget)
