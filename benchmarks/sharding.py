@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks import memory, report, rig
 from benchmarks.workers import Row, cores, measure
 from elastic_gpt.run.folder import Run
-from elastic_gpt.training.saver import Saver
+from elastic_gpt.training.saver import saver_for
 
 
 def through_a_snapshot(preset: str, options: Row, out: str) -> Row:
@@ -23,7 +23,7 @@ def through_a_snapshot(preset: str, options: Row, out: str) -> Row:
     state, stepper = rig.build(config, device, world)
     run = Run(out)
     world.decide(lambda: bool(run.generations.claim(1, {})))
-    saver = Saver(state, run, run.generations[1])
+    saver = saver_for(state)(state, run, run.generations[1])
     row = rig.speed(rig.time_steps(stepper.take, world, device, 0), config, device, world)
     saver.start()
     saver.finish()

@@ -12,9 +12,12 @@ import time
 from pathlib import Path
 
 from elastic_gpt.cli import main
+from elastic_gpt.run.folder import Run
 from elastic_gpt.run.snapshots import Snapshots
+from elastic_gpt.run.status import read_status
 from elastic_gpt.training.evaluation import Evaluator
 from elastic_gpt.training.step import Stepper
+from elastic_gpt.training.world import World
 
 RANK = int(os.environ.get("RANK", 0))
 FAULTS = json.loads(os.environ.get("FAULTS", "[]"))
@@ -68,6 +71,16 @@ def before_parts(snapshots, folder, group, tensors):
         strike("snapshot", int(str(folder).rpartition("-s")[2].partition("-")[0]))
 
 
+def before_barrier():
+    """Rank 0, about to tell the others of something that it has done alone."""
+    out = next(word.removeprefix("--out=") for word in sys.argv if word.startswith("--out="))
+    if (
+        any(fault["at"] == "last barrier" for fault in FAULTS)
+        and read_status(Run(out)).state == "finished"
+    ):
+        strike("last barrier")
+
+
 def trace_batches(read):
     """Write each sequence that the model is given to TRACE, after the number of its step."""
 
@@ -86,5 +99,6 @@ if "TRACE" in os.environ:
     Stepper._batch = trace_batches(Stepper._batch)
 hook(Stepper, "_accumulate", before_passes)
 hook(Snapshots, "_write_group", before_parts)
+hook(World, "gather", lambda world, value: value == {"value": None} and before_barrier())
 hook(Evaluator, "_evaluating", lambda evaluator: strike("evaluation"))
 sys.exit(main(["train", *sys.argv[1:]]))

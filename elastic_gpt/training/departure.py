@@ -1,6 +1,7 @@
 """How a worker ends: it makes sure that the last step is saved, then leaves in the way that makes
 its agent do the right thing. docs/faults.md has the table."""
 
+import contextlib
 import os
 import socket
 import sys
@@ -72,7 +73,10 @@ class Departure:
 
     def _settle_ending(self) -> Ending:
         self._watch.alarmed.wait()
-        self._loop_ended.wait(max(0.0, LOOP_GRACE_S - self._watch.pulse.still_for_s))
+        endings = (peer.news.get("ending", {}) for peer in self._watch.peers)
+        may_fail_too = any(ending.get("outcome") == "failed" for ending in endings)
+        still_for_s = 0.0 if may_fail_too else self._watch.pulse.still_for_s
+        self._loop_ended.wait(max(0.0, LOOP_GRACE_S - still_for_s))
         own, alarm = self._loop_ending, self._watch.alarm
         assert alarm
         return own if own and own.outcome != "interrupted" else alarm
@@ -131,6 +135,9 @@ class Departure:
             return 0
         if ending.outcome == "failed":
             return ending.exit_code
+        with contextlib.suppress(StorageError):
+            if self.journal and self.journal.job_is_over():  # a peer was lost at the last barrier
+                return 0
         # Exit code 0 would tell the agent that the job is done, and any other spends a restart.
         # Waiting to be terminated for a new round costs nothing.
         regrouper = self._launcher.regrouper

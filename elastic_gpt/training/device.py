@@ -47,6 +47,15 @@ class Device:
         """Copy from the host without waiting for the work that the GPU has queued."""
         return tensor.pin_memory().to(self.place, non_blocking=True) if self.is_gpu else tensor
 
+    def fetch(self, tensor: Tensor) -> list[float]:
+        """Wait on the stream and not inside a copy, which a rescue's copies might queue behind."""
+        self.wait()
+        return tensor.tolist()
+
+    def wait(self) -> None:
+        if self.is_gpu:
+            torch.cuda.current_stream(self.place).synchronize()
+
     def seed_dropout(self, seed: int) -> None:
         if self.is_gpu:
             torch.cuda.default_generators[self.place.index].manual_seed(seed)

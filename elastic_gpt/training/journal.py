@@ -40,6 +40,8 @@ class Journal:
         self._writing = threading.Lock()
         self._in_charge = False
         self._closed = threading.Event()
+        self._closing = threading.Lock()
+        self._ended = False
 
     def record(self, kind: str, step: int, **values: Any) -> None:
         self._incoming.append({"kind": kind, "step": step, "time": time.time(), **values})
@@ -52,18 +54,30 @@ class Journal:
 
     def close(self, ending: Ending, noticed: float) -> None:
         """Write what is left, and then the end, which lets the next generation begin at once."""
-        self._closed.set()
-        step = self.news.get("step")
-        if self._in_charge:
-            self._generation.beat(self._rank, dict(self.news))
-            if step is not None:
-                self.record(
-                    "end", step, outcome=ending.outcome, cause=ending.cause, noticed=noticed
-                )
-            self._flush()
-        self._generation.record_end(self._rank, ending.outcome, ending.cause, step)
+        with self._closing:
+            if self._ended:  # a fault struck just after an orderly end
+                return
+            self._closed.set()
+            step = self.news.get("step")
+            if self._in_charge:
+                if step is not None:
+                    self.record(
+                        "end", step, outcome=ending.outcome, cause=ending.cause, noticed=noticed
+                    )
+                try:
+                    self._generation.beat(self._rank, dict(self.news))
+                    self._flush()
+                except StorageError as error:
+                    warn(f"the last events are lost: {error}")
+            self._generation.record_end(self._rank, ending.outcome, ending.cause, step)
+            self._ended = True
         if self.tracker:
             self.tracker.close()
+
+    def job_is_over(self) -> bool:
+        """Whether the run folder says so, even if this worker never heard."""
+        end = self._generation.end()
+        return end is not None and end["outcome"] in ("finished", "stopped")
 
     def _keep_beating(self) -> None:
         warned_at = -WARNING_INTERVAL_S

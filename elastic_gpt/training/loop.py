@@ -44,7 +44,9 @@ class Loop:
                     self.watch.pulse.note("saving", PATIENCE_S)
                     self.saver.start()
                 if result.committed and self._evaluation_is_due() and not votes.signalled:
-                    self.metrics.evaluation(self.evaluator.loss(), self.evaluator.sample())
+                    self._evaluate()
+            if self._budget_is_spent():
+                self._evaluate()
 
         ending, noticed = self._ending(votes), time.time()
         self.watch.pulse.note("saving", PATIENCE_S)
@@ -64,7 +66,10 @@ class Loop:
 
     def _evaluation_is_due(self) -> bool:
         every = self.config.eval_every
-        return self._budget_is_spent() or (every > 0 and self.state.progress.step % every == 0)
+        return every > 0 and self.state.progress.step % every == 0 and not self._budget_is_spent()
+
+    def _evaluate(self) -> None:
+        self.metrics.evaluation(self.evaluator.loss(), self.evaluator.sample())
 
     def _check_for_divergence(self) -> None:
         progress = self.state.progress

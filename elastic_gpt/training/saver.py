@@ -63,10 +63,7 @@ class Saver:
     def start(self) -> None:
         """Every rank calls this. A failure is a warning, and another try soon after."""
         self._began_at = self._clock()
-        if self._state.parallel.sharded:
-            with self._in_flight:
-                self._try(self._save_in_place)
-        elif self._world.rank == 0 and self._in_flight.acquire(blocking=False):
+        if self._world.rank == 0 and self._in_flight.acquire(blocking=False):
             try:
                 arguments = (self._state.progress, *self._stage())
             except BaseException:
@@ -81,20 +78,16 @@ class Saver:
 
     def finish(self) -> None:
         """Every rank calls this, and returns once the present step is saved."""
-        if not self._state.parallel.sharded:
-            self._world.decide(lambda: self._insist(self._save_if_new))
-        elif self._world.decide(lambda: self._saved.position != self._state.progress.position):
-            self._insist(self._save_together)
+        self._world.decide(lambda: self._insist(self._save_if_new))
 
     def freeze(self) -> None:
         self._whole = self._state.freeze(FREEZE_TIMEOUT_S)
 
     def rescue(self) -> None:
-        """Save the frozen state with no help from any peer, if this worker holds all of it."""
+        """Save the frozen state with no help from any peer."""
         if not self._whole:
             raise Error("this worker stopped in the middle of an update")
-        if not self._state.parallel.sharded:
-            self._insist(self._save_if_new)
+        self._insist(self._save_if_new)
 
     def _stage(self) -> list[Tensors]:
         """Copy the state to host memory that is kept for the purpose: the loop's only stall."""
@@ -107,8 +100,7 @@ class Saver:
         for copies, tensors in zip(self._staged, held, strict=True):
             for name, tensor in tensors.items():
                 copies[name].copy_(tensor, non_blocking=True)
-        if device.is_gpu:
-            torch.cuda.current_stream(device.place).synchronize()
+        device.wait()
         return [[(name, t.numpy()) for name, t in copies.items()] for copies in self._staged]
 
     def _write_staged(self, progress: Progress, weights: Tensors, optimizer: Tensors) -> None:
@@ -133,8 +125,7 @@ class Saver:
             try:
                 return save()
             except StorageError as error:
-                late = self._clock() >= deadline
-                if self._world.decide(lambda: late) if self._state.parallel.sharded else late:  # noqa: B023
+                if self._is_past(deadline):
                     raise StorageError(
                         f"the snapshot of step {self._state.progress.step} could not be written, "
                         f"so the run will resume from an earlier one: {error}"
@@ -142,36 +133,17 @@ class Saver:
                 warn(f"snapshot failed, trying again: {error}")
                 time.sleep(1.0)
 
+    def _is_past(self, deadline: float) -> bool:
+        return self._clock() >= deadline
+
+    def _is_saved(self) -> bool:
+        return self._saved.position == self._state.progress.position
+
     def _save_if_new(self) -> None:
+        """With no copy of the state, since the loop stands still."""
         with self._in_flight:
-            if self._saved.position != self._state.progress.position:
-                self._save_in_place()
-
-    def _save_together(self) -> None:
-        failure = None
-        try:
-            self._save_in_place()
-        except StorageError as error:
-            failure = str(error)
-        if failure := self._world.gather(failure)[0]:
-            raise StorageError(failure)
-
-    def _save_in_place(self) -> None:
-        """With no copy of the state, while the loop stands still."""
-        weights, optimizer = map(self._state.on_host, GROUPS)
-        if not self._state.parallel.sharded:
-            return self._write(self._state.progress, weights, optimizer)
-        failure = None
-        try:
-            if self._world.rank == 0:
-                self._write(self._state.progress, weights, optimizer)
-        except StorageError as error:
-            failure = error
-        for tensors in (weights, optimizer):  # the shards send all, whatever became of the write
-            deque(tensors, maxlen=0)
-        if failure:
-            raise failure
-        return None
+            if not self._is_saved():
+                self._write(self._state.progress, *map(self._state.on_host, GROUPS))
 
     def _write(self, progress: Progress, weights: Tensors, optimizer: Tensors) -> None:
         began = self._clock()
@@ -205,3 +177,40 @@ class Saver:
                 "30 s, so a restart may lose the steps since the last one; use faster storage or "
                 "a shorter --snapshot-every"
             )
+
+
+class ShardedSaver(Saver):
+    """No worker holds the whole state. All take part in a save, a tensor at a time, in the
+    foreground; and once one of them is lost, so is everything since the last snapshot."""
+
+    def start(self) -> None:
+        self._began_at = self._clock()
+        self._try(self._save_together)
+
+    def finish(self) -> None:
+        if not self._world.decide(self._is_saved):
+            self._insist(self._save_together)
+
+    def rescue(self) -> None:
+        warn(f"sharded state cannot be rescued; the run falls back to step {self._saved.step}")
+
+    def _is_past(self, deadline: float) -> bool:
+        return self._world.decide(lambda: self._clock() >= deadline)
+
+    def _save_together(self) -> None:
+        progress, failure = self._state.progress, None
+        groups = [self._state.on_host(group) for group in GROUPS]
+        try:
+            if self._world.rank == 0:
+                self._write(progress, *groups)
+        except StorageError as error:
+            failure = str(error)
+        for tensors in groups:  # the others send everything, whatever became of the write
+            deque(tensors, maxlen=0)
+        if failure := self._world.gather(failure)[0]:
+            raise StorageError(failure)
+        self._saved = progress
+
+
+def saver_for(state: State) -> type[Saver]:
+    return ShardedSaver if state.parallel.sharded else Saver

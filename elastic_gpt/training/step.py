@@ -65,7 +65,9 @@ class Stepper:
         norm = self._parallel.norm(gradients)
         # The host's only wait in a step. The norm needs every gradient, so once it is here the
         # all-reduce has finished, and the update cannot be queued behind one that never will.
-        mean_loss, seconds, *votes, size = torch.cat([world.sum(tally), norm[None]]).tolist()
+        mean_loss, seconds, *votes, size = self._device.fetch(
+            torch.cat([world.sum(tally), norm[None]])
+        )
 
         finite = math.isfinite(mean_loss) and math.isfinite(size)
         if finite and 0 < self._config.optimizer.clip < size:

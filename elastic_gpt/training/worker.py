@@ -27,7 +27,7 @@ from elastic_gpt.training.metrics import Metrics
 from elastic_gpt.training.origin import restore
 from elastic_gpt.training.parallel import parallelize
 from elastic_gpt.training.pulse import PATIENCE_S
-from elastic_gpt.training.saver import Saver
+from elastic_gpt.training.saver import saver_for
 from elastic_gpt.training.schedule import Plan, Progress
 from elastic_gpt.training.state import State
 from elastic_gpt.training.step import Stepper
@@ -106,7 +106,7 @@ class Worker:
         console = self._departure.console = open_console(world.rank)
         metrics = Metrics(state, stepper.schedule, journal, console)
         metrics.start(redact(self._data), len(dataset.train), generation.number, snapshot, joined)
-        saver = self._departure.saver = Saver(
+        saver = self._departure.saver = saver_for(state)(
             state, self._run, generation, damaged=damaged, on_saved=metrics.snapshot
         )
         tokenizer = Tokenizer.from_json(dataset.tokenizer_json)

@@ -133,6 +133,14 @@ def test_rank_0_is_killed_during_a_snapshot(make_job, step):
     assert all(job.run.snapshots.open(name) for name in job.run.snapshots.names()[:1])
 
 
+def test_rank_0_is_killed_between_the_end_and_the_last_barrier(make_job):
+    job = make_job(steps=3, nodes=2)
+    for _ in range(2):
+        job.add(faults=[{"do": "kill-node", "at": "last barrier"}])
+    assert sorted(node.wait(PATIENCE_S) for node in job.nodes) == [-signal.SIGKILL, 0], job.output()
+    assert (status(job.out).state, status(job.out).generation) == ("finished", 1)
+
+
 def test_the_c10d_backend_restarts_from_the_rescue(tmp_path, story_data):
     with Job(tmp_path, story_data, "c10d", f"127.0.0.1:{free_port()}", restarts=1, nodes=1) as job:
         job.add(workers=2)

@@ -1,0 +1,56 @@
+"""The benchmarks' arithmetic and their handling of failures. Their timings are not tested."""
+
+import json
+
+import pytest
+
+from benchmarks import prediction, recovery, scaling
+from benchmarks.workers import measure
+from elastic_gpt.cluster.faults import Outcome
+from elastic_gpt.cluster.job import Step
+
+
+def test_the_fit_reproduces_its_inputs_and_comes_near_the_held_out_figure():
+    bus = prediction.fitted_bus_bandwidth()
+    assert prediction.predict_reference(4, 48, bus) == pytest.approx(390_000)
+    assert prediction.predict_reference(4, 96, bus) == pytest.approx(470_000, rel=0.03)
+
+
+def test_rows_are_set_against_each_other():
+    link = {"workers": 2, "collective": "all_reduce", "bytes": 100, "bus_bytes_per_s": 100}
+    one = {"workers": 1, "batch": 1, "tokens_per_s": 10, "step_s": 1}
+    two = {"workers": 2, "batch": 1, "tokens_per_s": 16, "step_s": 1.25, "compute_s": 1}
+    failed = {"workers": 4, "batch": 1, "failure": "out of memory"}
+    scaling.relate([link], [one, two, failed], context=10, gradient_bytes=100, price=0.5)
+    derived = [two[key] for key in ("efficiency", "waiting", "predicted", "tokens_per_dollar")]
+    assert derived == pytest.approx([0.8, 0.2, 10, 57_600])
+
+
+def test_a_pause_is_split_without_remainder():
+    outcome = Outcome("kill", 1, 0, Step(10, 5, 2), Step(31, 6, 1), step_s=1, steps_redone=0)
+    events = [
+        {"kind": "start", "launched": 0, "joined": 1, "time": 2},
+        {"kind": "end", "noticed": 11, "time": 13},
+        {"kind": "start", "launched": 16, "joined": 20, "time": 25},
+    ]
+    assert list(recovery.split(outcome, events).values()) == [1, 2, 3, 4, 5, 6, 15]
+
+
+def test_a_hang_or_a_lack_of_memory_becomes_a_row():
+    from tests import misbehaving
+
+    assert measure(misbehaving.hang, 1, timeout_s=0.5) == {"failure": "hung for 0.5 s"}
+    assert measure(misbehaving.exhaust, 1) == {"failure": "out of memory"}
+
+
+@pytest.mark.slow
+def test_scaling_runs_behind_a_shaped_link(network, tmp_path):
+    scaling.main(f"--workers 2 --batches 1 --seconds 0 --link 500mbit --out {tmp_path}".split())
+    result = json.loads((tmp_path / "scaling.json").read_text())
+    assert [row["workers"] for row in result["training"] if "tokens_per_s" in row] == [1, 2]
+    assert {row["collective"] for row in result["bandwidth"]} == {
+        "all_reduce",
+        "broadcast",
+        "reduce",
+    }
+    assert (tmp_path / "scaling.png").read_bytes().startswith(b"\x89PNG")
