@@ -52,7 +52,7 @@ class Overview:
             "elapsed": _duration(timeline.elapsed_s),
             "time left": _duration(status.seconds_left),
             "generation": str(status.generation),
-            "workers": hosts and f"{status.world_size} ({hosts})",
+            "workers": hosts if len(set(status.members)) < 2 else f"{status.world_size} ({hosts})",
             "snapshot": f"step {status.snapshot_step:,}, {age} ago" if age else "none yet",
             "goodput": _shown("{:.1%}", timeline.goodput),
             "cost": _shown("{:,.2f}", self.cost) + _shown(", and {:,.2f} to go", self.cost_left),

@@ -112,8 +112,8 @@ class TimelineReader:
         folder, latest = self._run.folder / "events", self._run.generations.latest_number()
         logs: dict[int, list[str]] = defaultdict(list)
         for name in folder.names():
-            if name.endswith(".jsonl") and (number := name[1:].partition("-")[0]).isdecimal():
-                logs[int(number)].append(name)
+            if name.endswith(".jsonl") and (digits := name[1:].partition("-")[0]).isdecimal():
+                logs[int(digits)].append(name)
         spans = dict(self._settled)
         for number in range(len(spans) + 1, latest + 1):
             events = _first_and_last_events(folder, logs[number])
@@ -137,8 +137,8 @@ def _span(run: Run, generation: Generation, events: list[Record]) -> Span | None
     start, beat, end = generation.start(), generation.heartbeat(), generation.end() or {}
     if not start.get("members"):  # a rollback has no workers
         return None
-    opening = next((event for event in events if "launched" in event), {})
-    began = opening.get("time", start["time"])
+    opening: Record = next((event for event in events if "launched" in event), {})
+    began: float = opening.get("time", start["time"])
     last_sign = max(began, beat.get("time", 0), end.get("time", 0))
     first_step = opening.get("step")
     if first_step is None and "step" in beat:  # it was killed before its first events were written
@@ -156,7 +156,7 @@ def _span(run: Run, generation: Generation, events: list[Record]) -> Span | None
     return Span(
         generation=generation.number,
         world_size=len(start["members"]),
-        launched=min(opening.get("launched", began), start["time"]),
+        launched=min(opening.get("launched") or began, start["time"]),
         began=began,
         last_step_at=last_step_at,
         last_sign=last_sign,

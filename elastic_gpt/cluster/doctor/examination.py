@@ -21,7 +21,10 @@ _CLEAN_UP_S = 15  # the check of the links keeps to the limit by itself, then en
 
 
 class Examination:
-    """`data` and `out` may be empty, which leaves their checks out."""
+    """`data` and `out` may be empty, which leaves their checks out.
+
+    With `gpu_bytes` the workers are on machines that are not here yet, so none are started.
+    """
 
     def __init__(
         self,
@@ -50,12 +53,13 @@ class Examination:
                 found.append(finding)
                 yield finding
         can_meet = not any(f.check in ("machine", "etcd") and f.level == "fail" for f in found)
-        if can_meet and self._workers * self._cluster.max_nodes > 1:
+        if can_meet and self._workers * self._cluster.max_nodes > 1 and not self._gpu_bytes:
             yield from within(self._timeout_s + _CLEAN_UP_S, "links", self._links)
 
     def _machine(self) -> Iterator[Finding]:
         yield from machine.check_machine(self._config)
-        self._workers = count_workers(self._cluster, self._config)
+        if not self._gpu_bytes:
+            self._workers = count_workers(self._cluster, self._config)
 
     def _request(self) -> Iterator[Finding]:
         run = Run(self._out or "memory://no-run")

@@ -35,9 +35,9 @@ def snapshot_bytes(config: Config, vocab_size: int) -> int:
 def activation_bytes(config: Config, sequences: int, bf16: bool) -> int:
     """What the blocks keep for the backward pass, in eager mode. --compile keeps somewhat less."""
     model = config.model
-    # For each channel of a token: two norms' inputs in fp32, and 16 values in the working type (the
-    # inputs of four layers, 7; queries, keys and values, 3, and turned, 2; GELU's input, 4).
-    block = 2 * 4 + 16 * (2 if bf16 else 4) + (2 if model.dropout else 0)
+    # For each channel of a token: two norms' inputs in fp32, and 17 values in the working type. Of
+    # these the linear layers keep 7, GELU 4 and attention 6.
+    block = 2 * 4 + 17 * (2 if bf16 else 4) + (2 if model.dropout else 0)
     kept = 4 * model.layers + block if config.checkpoint_activations else block * model.layers
     return kept * model.width * model.context * sequences
 
@@ -76,12 +76,12 @@ def check_memory(config: Config, vocab_size: int, workers: int, room: Room) -> F
         lines.append(f"{gib(need(form)):>10}  {verdict:<10} {name}")
     if need(config) <= room.size_bytes:
         return Finding("ok", "memory", "\n".join(lines))
-    fix = "no form fits: use larger GPUs, more workers with --parallel fsdp, or a smaller model"
     for batch in range(config.batch, 0, -1):
-        trials = {name: dataclasses.replace(form, batch=batch) for name, form in forms.items()}
-        if name := next((n for n, form in trials.items() if need(form) <= room.size_bytes), None):
-            fix = f"give {name}" + (f" --batch {batch}" if batch < config.batch else "")
-            break
+        for name, form in forms.items():
+            if need(dataclasses.replace(form, batch=batch)) <= room.size_bytes:
+                fix = f"give {name}" + (f" --batch {batch}" if batch < config.batch else "")
+                return Finding("warn", "memory", "\n".join(lines), fix)
+    fix = "no form fits: use larger GPUs, more workers with --parallel fsdp, or a smaller model"
     return Finding("warn", "memory", "\n".join(lines), fix)
 
 

@@ -21,22 +21,17 @@ _STORAGE_FIX = "check --out, its permissions and this machine's credentials"
 
 
 def check_storage(out: str, snapshot_bytes: int, keep: int) -> Iterator[Finding]:
-    """Leaves no file behind, and no folder that was not there."""
-    folder, name = Folder(out), f"probe-{secrets.token_hex(8)}"
-    path = folder.local_path
-    made = [each for each in (path, *path.parents) if not each.exists()] if path else []
+    """A folder that this makes is left there, empty: another node may be checking it too."""
+    folder = Folder(out)
     try:
-        write_s, read_s = _round_trip(folder, name)
-        yield Finding("ok", "storage", f"{folder} can be written, listed, read and cleared")
-        yield _judge_speed(write_s, read_s, snapshot_bytes)
-        if path:
-            yield _check_space(path, snapshot_bytes * (keep + 1))
+        write_s, read_s = _round_trip(folder, f"probe-{secrets.token_hex(8)}")
     except StorageError as error:
         yield Finding("fail", "storage", str(error), _STORAGE_FIX)
-    finally:
-        for each in made:
-            with suppress(OSError):
-                each.rmdir()
+        return
+    yield Finding("ok", "storage", f"{folder} can be written, listed, read and cleared")
+    yield _judge_speed(write_s, read_s, snapshot_bytes)
+    if folder.local_path:
+        yield _check_space(folder.local_path, snapshot_bytes * (keep + 1))
 
 
 def check_etcd(cluster: Cluster) -> Iterator[Finding]:

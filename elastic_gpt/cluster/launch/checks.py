@@ -40,7 +40,10 @@ def check_request(run: Run, data: str, config: Config) -> Description:
         dataset.fingerprint,
         len(dataset.train),
     )
-    existing = run.read_description()
+    try:
+        existing = run.read_description()
+    except StorageError as error:
+        raise UserError(f"{error}; check --out and this node's credentials") from None
     if existing and (differences := "; ".join(existing.differences(wanted))):
         raise UserError(f"cannot resume {run}: {differences}. Use its settings, or another --out")
     return wanted

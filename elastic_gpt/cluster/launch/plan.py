@@ -23,6 +23,7 @@ from elastic_gpt.storage import Folder, redact
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 SHUTDOWN_TIMEOUT_S = 300  # for the last snapshot; torchrun's own limit is 30 s
 LOOPBACK = "127.0.0.1"
+_QUIETLY = "elastic_gpt.cluster.launch.quietly"
 
 # The backend's messages name torchrun's flags, which a user of `launch` never typed.
 _OUR_FLAGS = {
@@ -78,7 +79,7 @@ class Plan:
             "signals-to-handle": ",".join(number.name for number in SIGNALS),
         }
         words = [f"--{name}={value}" for name, value in flags.items() if value is not None]
-        return [sys.executable, "-m", "torch.distributed.run", *words, "-m", module, *arguments]
+        return [sys.executable, "-m", _QUIETLY, "torchrun", *words, "-m", module, *arguments]
 
     def variables(self) -> dict[str, str]:
         """What to add to the environment. A variable that the user has set is left alone."""
@@ -94,7 +95,7 @@ class Plan:
         """The command as a user would type it, without credentials."""
         settings = [f"{name}={shlex.quote(value)}" for name, value in self.variables().items()]
         words = map(redact, self.command(module, arguments)[3:])
-        return " ".join([*settings, "torchrun", shlex.join(words)])
+        return " ".join([*settings, shlex.join(words)])
 
 
 def make_plan(cluster: Cluster, config: Config, out: str, restarts: int = 0) -> Plan:

@@ -1,0 +1,63 @@
+#!/bin/bash
+# usage: sbatch [--nodes N --gpus-per-node G --time T] deploy/slurm/train.sbatch FLAGS_OF_LAUNCH
+#
+# Submit it from the repository's root, with elastic-gpt and etcd on PATH. It saves when it is
+# pre-empted or near its time limit, goes back into the queue, and resumes. See README.md.
+#
+#SBATCH --job-name=elastic-gpt
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --time=04:00:00
+#SBATCH --requeue
+#SBATCH --no-kill
+#SBATCH --signal=B:USR1@180
+#SBATCH --open-mode=append
+set -euo pipefail
+
+# Slurm runs a copy of this file, so the repository cannot be found from the file's own place.
+repository=${ELASTIC_GPT_REPOSITORY:-$SLURM_SUBMIT_DIR}
+endpoint=${ELASTIC_GPT_ETCD:-}
+
+# An etcd for this allocation alone. It keeps nothing that a later one would need.
+start_etcd() {
+    local name address serve=$repository/deploy/etcd/serve.sh
+    if [ ! -x "$serve" ] || ! command -v etcd >/dev/null; then
+        echo "error: submit from the repository's root with etcd on PATH, or set ELASTIC_GPT_ETCD" >&2
+        exit 2
+    fi
+    name=$(scontrol show node "$SLURMD_NODENAME" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+    address=$(getent ahostsv4 "$name" | awk 'NR == 1 { print $1 }')
+    endpoint=$address:$((20000 + SLURM_JOB_ID % 6000 * 2))
+    scratch=$(mktemp -d)
+    "$serve" "$endpoint" "$scratch/data" ${ELASTIC_GPT_TLS:+"$ELASTIC_GPT_TLS"} \
+        >>"etcd-$SLURM_JOB_ID.log" 2>&1 &
+    etcd=$!
+    trap 'kill "$etcd" 2>/dev/null || true; rm -rf "$scratch"' EXIT
+}
+[ -n "$endpoint" ] || start_etcd
+
+options=(connect_timeout=60 last_call_timeout=30) # the nodes start together, give or take
+if tls=${ELASTIC_GPT_TLS:-} && [ -n "$tls" ]; then
+    options+=("cacert=$tls/ca.pem" "cert=$tls/client.pem" "key=$tls/client-key.pem")
+fi
+
+out_of_time=false
+trap 'out_of_time=true; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
+# At a pre-emption or scancel, Slurm signals the workers itself and decides about requeueing. This
+# script only has to outlive their last snapshot.
+trap : TERM
+
+srun --no-kill --kill-on-bad-exit=0 --wait=0 --cpu-bind=none \
+    elastic-gpt launch --etcd "$endpoint" --nodes "1:$SLURM_JOB_NUM_NODES" \
+    "${options[@]/#/--etcd-option=}" "$@" &
+step=$!
+
+while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done # a trap interrupts wait
+code=0
+wait "$step" || code=$?
+if $out_of_time && [ "$code" -ne 0 ]; then
+    echo "near the time limit; requeueing job $SLURM_JOB_ID"
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$code"
