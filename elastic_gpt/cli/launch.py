@@ -26,8 +26,8 @@ def main(argv: list[str]) -> int:
         raise UserError("--log is where --detach writes; add --detach, or redirect the output")
 
     from elastic_gpt.cli.training_flags import parse_training_flags
+    from elastic_gpt.cluster.launch import checks
     from elastic_gpt.cluster.launch.agent import run_agent
-    from elastic_gpt.cluster.launch.checks import check_request, check_writable, is_finished
     from elastic_gpt.cluster.launch.finish import run_on_finish
     from elastic_gpt.cluster.launch.plan import make_plan
     from elastic_gpt.cluster.launch.seat import Seat
@@ -36,16 +36,17 @@ def main(argv: list[str]) -> int:
     cluster = read_cluster(options)
     data, out, config = parse_training_flags(training, "elastic-gpt launch")
     run = Run(out)
-    check_request(run, data, config)
+    checks.check_request(run, data, config)
     # A node that boots after the end must not wait for peers, or an etcd, that are long gone.
-    if not options.dry_run and is_finished(run, config):
+    if not options.dry_run and checks.is_finished(run, config):
         print(f"{run} has finished; give a larger budget to train on", flush=True)
     else:
         plan = make_plan(cluster, config, out, options.restarts)
         if options.dry_run:
             print(plan.shell_line(_TRAINER, training))
             return 0
-        check_writable(run)
+        checks.check_writable(run)
+        checks.check_no_rival(run, plan.job)
         seat = Seat(plan)
         with seat.take() as lock:
             if lock is None:
@@ -58,7 +59,7 @@ def main(argv: list[str]) -> int:
         if options.detach:
             foreground = _add_detach_flags(Parser("launch", None)).parse_known_args(argv)[1]
             return seat.detach(foreground, options.log or seat.default_log)
-    if options.on_finish and is_finished(run, config):
+    if options.on_finish and checks.is_finished(run, config):
         run_on_finish(options.on_finish, run)
     return 0
 

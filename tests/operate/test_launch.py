@@ -85,6 +85,9 @@ def test_one_node_from_detach_to_finish(story_data, tmp_path, commands, capsys):
     assert f"already launched on this node, as process {launcher.pid}" in commands.run(*launch)
     first = commands.wait_for_steps(out, world=1)
 
+    assert main([*launch[3:], "--id=rival"]) == 2
+    assert "another job (id my-run-" in capsys.readouterr().err
+
     launcher.send_signal(signal.SIGUSR1)
     commands.wait_for(lambda: not commands.alive(), "the node to leave")
     step = first.end()["step"]

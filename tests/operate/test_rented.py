@@ -25,6 +25,7 @@ SOURCES = [
     "LICENSE",
 ]
 SECRET = 'it\'s $(not) a "script"'
+JOB = "it's $HOME `or` *"
 
 
 @pytest.fixture
@@ -70,7 +71,7 @@ def ssh_config(tmp_path, network, commands):
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_start_twice_stop_and_fetch(story_data, tmp_path, ssh_config, clone, commands):
-    there, scripts = tmp_path / "it's $there", clone / "deploy" / "rented"
+    there, scripts = tmp_path / "it's; there", clone / "deploy" / "rented"
     where = ["--ssh-config", ssh_config, "--dir", there]
     (tmp_path / "wheels").mkdir()  # none are needed, and it keeps pip away from any index
     (tmp_path / "secrets").write_text(f"# a comment\nMY_SECRET={SECRET}")
@@ -79,7 +80,7 @@ def test_start_twice_stop_and_fetch(story_data, tmp_path, ssh_config, clone, com
     texts = Path(story_data).parent
     prepare = ["--prepare", texts / "train.txt", "--prepare", f"--valid={texts}/valid.txt"]
     prepare += ["--tokenizer", f"{story_data}/tokenizer.json"]
-    launch = ["--", *flags(small(steps=10**7))]
+    launch = ["--", f"--id={JOB}", *flags(small(steps=10**7))]
     commands.logs.append(there / "train.log")
 
     first = commands.start(*start, *prepare, *launch)
@@ -87,6 +88,7 @@ def test_start_twice_stop_and_fetch(story_data, tmp_path, ssh_config, clone, com
     commands.wait_for_steps(there / "run", world=1)  # with no ssh connection left
     (worker,) = [p for p in commands.alive() if "RANK" in p.environ()]
     assert worker.environ()["MY_SECRET"] == SECRET
+    assert worker.environ()["TORCHELASTIC_RUN_ID"] == JOB
     assert any(
         m.path.startswith(f"{there}/venv") and "_bpe" in m.path for m in worker.memory_maps()
     )

@@ -4,9 +4,11 @@ import dataclasses
 import hashlib
 import secrets
 
+from elastic_gpt.cluster.launch.plan import in_our_words
 from elastic_gpt.config import Config
 from elastic_gpt.data.dataset import Dataset
 from elastic_gpt.errors import StorageError, UserError
+from elastic_gpt.run import succession
 from elastic_gpt.run.folder import Description, Run
 from elastic_gpt.run.status import read_status
 from elastic_gpt.storage import redact
@@ -56,6 +58,16 @@ def check_writable(run: Run) -> None:
         run.folder.delete(name)
     except StorageError as error:
         raise UserError(f"{error}; choose an --out that this node can write to") from None
+
+
+def check_no_rival(run: Run, job: str) -> None:
+    """Workers would refuse a run that another job is training too, but once for each restart."""
+    latest = run.generations[run.generations.latest_number()]
+    if latest.start().get("job") != job and read_status(run).state == "running":
+        try:
+            succession.wait_for_turn(run, job)
+        except UserError as error:
+            raise UserError(in_our_words(str(error))) from None
 
 
 def is_finished(run: Run, config: Config) -> bool:
