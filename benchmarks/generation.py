@@ -1,6 +1,8 @@
-"""Our generation beside transformers' `generate`, on the same weights and the same CPU threads.
+"""Our generation beside transformers' `generate`, on the same weights and one CPU thread.
 
-python -m benchmarks.generation [--presets tiny small base] [--rounds 5]
+Time is the process's CPU time, which other load on the machine changes little.
+
+python -m benchmarks.generation [--presets tiny small base] [--rounds 3]
 """
 
 import argparse
@@ -25,20 +27,20 @@ SHAPES = {
 }
 MODES: dict[str, dict[str, Any]] = {
     "greedy": {},
-    "top-k 50": {"top_k": 50},
-    "top-p 0.9": {"top_p": 0.9},
+    "top-k 50, top-p 0.9": {"top_k": 50, "top_p": 0.9},
 }
 PROMPT = list(range(300, 316))
-NEW_TOKENS = 100
+NEW_TOKENS = 64
 NEVER = VOCAB_SIZE  # as the end of text, so that both sides write every token
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--presets", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    print(f"transformers {transformers.__version__}, {torch.get_num_threads()} thread(s)\n")
+    torch.set_num_threads(1)
+    print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")
     print("| preset | decoding | ours, tokens/s | transformers | ratio (least to most) |")
     print("| --- | --- | ---: | ---: | ---: |")
     for preset in arguments.presets:
@@ -66,7 +68,7 @@ def _race(ours: GPT, theirs: Any, options: dict[str, Any], rounds: int) -> str:
         return list(generate(ours, PROMPT, max_tokens=NEW_TOKENS, end_of_text=NEVER, **sampling))
 
     def write_theirs() -> list[int]:
-        sampling = {"do_sample": True, "top_k": 0, **options} if options else {"do_sample": False}
+        sampling = {"do_sample": True, **options} if options else {"do_sample": False}
         ids = theirs.generate(torch.tensor([PROMPT]), max_new_tokens=NEW_TOKENS, **sampling)
         return ids[0, len(PROMPT) :].tolist()
 
@@ -81,8 +83,8 @@ def _race(ours: GPT, theirs: Any, options: dict[str, Any], rounds: int) -> str:
 
 
 def _tokens_per_s(write: Callable[[], list[int]]) -> float:
-    started = time.perf_counter()
-    return len(write()) / (time.perf_counter() - started)
+    started = time.process_time()
+    return len(write()) / (time.process_time() - started)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from elastic_gpt.cli.arguments import Parser, positive_int
-from elastic_gpt.data.progress import shown_progress
 from elastic_gpt.data.sources import read_documents
 from elastic_gpt.errors import UserError, warn
 from elastic_gpt.model.source import Source
@@ -61,12 +60,19 @@ def _first_characters(documents: Iterable[str], count: int) -> Iterator[str]:
 
 
 def _evaluate(source: Source, documents: Sequence[str], device: str) -> Row:
+    from rich.console import Console
+    from rich.progress import Progress
+
     from elastic_gpt.model.scoring import score
     from elastic_gpt.model.trained import load_trained
 
     trained = load_trained(source, device)
-    with shown_progress() as progress:
-        result = score(trained.model, trained.tokenizer, documents, progress)
+    quiet = not sys.stderr.isatty()
+    with Progress(console=Console(stderr=True), transient=True, disable=quiet) as progress:
+        bar = progress.add_task("scoring", total=1)
+        result = score(
+            trained.model, trained.tokenizer, documents, lambda x: progress.update(bar, completed=x)
+        )
     return {
         "run": str(source.run),
         "step": trained.snapshot.name.step,

@@ -75,7 +75,7 @@ def _facts(trained: Trained) -> dict[str, str]:
         "Context": f"{shape.context:,} tokens, from a vocabulary of {model.vocab_size:,}",
         "Data": f"{_plain(last_name(description.data_url))}, {description.train_tokens:,} tokens "
         f"(fingerprint `{description.data_fingerprint[:12]}`)",
-        "Training": f"{tokens:,} tokens in {step:,} steps ({tokens / description.train_tokens:.2f} "
+        "Training": f"{tokens:,} tokens in {step:,} steps ({tokens / description.train_tokens:.3g} "
         f"epochs, {trained.snapshot.progress['seconds'] / 60:,.1f} minutes), with "
         f"{config.optimizer.name}",
     }

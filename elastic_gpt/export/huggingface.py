@@ -15,8 +15,9 @@ from elastic_gpt.model.trained import Trained
 
 def write_huggingface(trained: Trained, folder: Path) -> None:
     model, tokenizer = trained.model, trained.tokenizer
-    tensors = to_their_tensors(model)
-    safetensors.torch.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    # Not `save_file`, whose error for a full disk is no OSError.
+    weights = safetensors.torch.save(to_their_tensors(model), metadata={"format": "pt"})
+    (folder / "model.safetensors").write_bytes(weights)
 
     special = {
         "bos_token": tokenizer.end_of_text,  # in training, a document starts after one

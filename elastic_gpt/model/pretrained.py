@@ -125,8 +125,6 @@ class _TransformersCheckpoint:
     def _file(self, name: str) -> Iterator[Path]:
         if self._folder is None:
             yield _download_from_hub(self._name, name)
-        elif name not in self._folder.names():
-            raise UserError(f"cannot start from {self._name}: it has no {name}")
         elif self._folder.local_path:
             yield self._folder.local_path / name
         else:
@@ -139,7 +137,9 @@ def _open(source: str) -> _RunCheckpoint | _TransformersCheckpoint:
     folder = Folder(source)
     if Run(split_snapshot_url(source)[0]).read_description():
         return _RunCheckpoint(source)
-    if "config.json" in folder.names():
+    if "config.json" in (names := folder.names()):
+        if missing := {"tokenizer.json", "model.safetensors"}.difference(names):
+            raise UserError(f"cannot start from {folder}: it has no {min(missing)}")
         return _TransformersCheckpoint(str(folder), folder)
     # Where there is a folder `runs`, `runs/olb` is a slip, and no business of the Hub's.
     if _HUB_NAME.fullmatch(source) and not Path(source.partition("/")[0]).exists():

@@ -1,14 +1,13 @@
 """How well a model predicts a text, in units that do and do not depend on its tokenizer."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from elastic_gpt.data.progress import Progress, no_progress
 from elastic_gpt.model.gpt import GPT
 from elastic_gpt.tokenizer import Tokenizer
 
@@ -44,7 +43,10 @@ class Score:
 
 
 def score(
-    model: GPT, tokenizer: Tokenizer, documents: Sequence[str], progress: Progress = no_progress
+    model: GPT,
+    tokenizer: Tokenizer,
+    documents: Sequence[str],
+    on_progress: Callable[[float], object] = lambda share_done: None,
 ) -> Score:
     """Predict each token once, including the end of text that follows each document.
 
@@ -52,14 +54,13 @@ def score(
     """
     encoded = [document.encode() for document in documents]
     stream = token_stream(tokenizer, encoded).to(model.embedding.device)
-    size = sum(map(len, encoded))
     nats, done = 0.0, 0
     with torch.no_grad():
         for inputs, targets in passes(stream, model.config.context):
             nats += model(inputs, targets).item()
             done += targets.numel()
-            progress("scoring", size * done // (len(stream) - 1), size)
-    return Score(nats, done, sum(map(len, documents)), size)
+            on_progress(done / (len(stream) - 1))
+    return Score(nats, done, sum(map(len, documents)), sum(map(len, encoded)))
 
 
 def token_stream(tokenizer: Tokenizer, documents: Sequence[bytes]) -> Tensor:

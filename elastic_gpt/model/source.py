@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,7 +44,7 @@ class Source:
         if named and choice:
             raise UserError(f"the path already names the snapshot {named}; drop --snapshot")
         source = cls(Run.open(url), named or choice)
-        if not source._candidates():
+        if not any(source._candidates()):
             raise source._nothing_to_read()
         return source
 
@@ -72,8 +73,8 @@ class Source:
             raise Error(f"no snapshot of {self.run} has intact weights")
         raise self._nothing_to_read()
 
-    def _candidates(self) -> list[SnapshotName]:
-        return [n for n in self.run.snapshots.names() if self._matches(n) and self._is_committed(n)]
+    def _candidates(self) -> Iterator[SnapshotName]:
+        return filter(self._is_committed, filter(self._matches, self.run.snapshots.names()))
 
     def _matches(self, name: SnapshotName) -> bool:
         if self.choice is not None and self.choice.isdecimal():

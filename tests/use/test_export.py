@@ -82,7 +82,7 @@ def test_the_card_tells_the_facts_of_the_chosen_snapshot(cli, run, tmp_path):
     cli("export", run, "--to", tmp_path / "model", "--snapshot", 10)
     card = (tmp_path / "model/README.md").read_text()
     size = random_model(ROTARY, run.description.vocab_size).parameter_count()
-    for fact in (f"{size:,} parameters", "7,680 tokens", "0.50 epochs", "fables", "3.250", "3.500"):
+    for fact in (f"{size:,} parameters", "7,680 tokens", "0.5 epochs", "fables", "3.250", "3.500"):
         assert fact in card
     assert "2.500" not in card and "someone" not in card and str(tmp_path) not in card
 

@@ -1,6 +1,8 @@
 import dataclasses
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ import transformers
 from elastic_gpt.errors import UserError
 from elastic_gpt.model.gpt import GPT
 from elastic_gpt.model.pretrained import load_pretrained
-from tests.use.runs import learn_tokenizer
+from tests.use.runs import learn_tokenizer, load, stories
 
 
 def start_from(source, tokenizer=None, context=48):
@@ -99,3 +101,22 @@ def test_a_slip_in_a_path_is_not_taken_to_the_hub(tmp_path, monkeypatch):
     for slip in ("runs/olb", "./olb", "runs"):
         with pytest.raises(UserError, match="no run and no exported model"):
             start_from(slip)
+
+
+@pytest.mark.slow
+def test_training_goes_on_from_an_export_and_resumes_without_it(cli, export, copy, tmp_path):
+    text, data, run = tmp_path / "text.txt", tmp_path / "data", tmp_path / "run"
+    text.write_text("\n<|endoftext|>\n".join(stories(200, seed=2)), "utf-8")
+    cli("prepare", text, "--out", data, "--tokenizer", copy / "tokenizer.json")
+
+    def train(steps):
+        flags = ["--data", data, "--out", run, "--init-from", copy, "--steps", str(steps)]
+        subprocess.run([sys.executable, "-m", "elastic_gpt", "train", *flags], check=True)
+
+    train(1)  # at a hundredth of the learning rate, which moves no weight far
+    ours, source = load(run).model, export.trained.model
+    torch.testing.assert_close(ours.state_dict(), source.state_dict(), atol=1e-3, rtol=0)
+    shutil.rmtree(copy)
+    train(40)
+    before, after = json.loads(cli("eval", export.run, run, "--json").out)
+    assert after["loss"] < before["loss"]
