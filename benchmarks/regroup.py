@@ -78,8 +78,8 @@ def wait_for_group(agents: Sequence[SimulatedAgent], after: Group | None = None)
     return wait_for(common_group, f"a group of {len(agents)}", timeout=120)
 
 
-def measure(endpoint: str, size: int, repeats: int) -> dict[str, list[float]]:
-    options = Options.parse(endpoint, f"regroup-{size}", 1, size, {})
+def measure(endpoint: str, size: int, repeats: int, lease_s: float) -> dict[str, list[float]]:
+    options = Options.parse(endpoint, f"regroup-{size}", 1, size, {"lease": lease_s})
     agents = [SimulatedAgent(options) for _ in range(size)]
     seconds: dict[str, list[float]] = {}
 
@@ -108,14 +108,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, nargs="+", default=[2, 8, 32], help="2 or more")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--lease", type=float, default=Options.lease, help="seconds")
     arguments = parser.parse_args()
     events = ("join", "terminate", "request", "kill")
-    print(f"Seconds, median (worst); {Options.lease} s lease; {os.cpu_count()} cores\n")
+    print(f"Seconds, median (worst); {arguments.lease:g} s lease; {os.cpu_count()} cores\n")
     print("| nodes |", " | ".join(events), "|\n| --- |" + " --- |" * len(events))
     with tempfile.TemporaryDirectory() as folder, Etcd(folder) as etcd:
         for size in arguments.nodes:
             with redirect_stderr(io.StringIO()):  # the agents' lines
-                seconds = measure(etcd.endpoint, size, arguments.repeats)
+                seconds = measure(etcd.endpoint, size, arguments.repeats, arguments.lease)
             cells = [f"{statistics.median(seconds[e]):.2f} ({max(seconds[e]):.2f})" for e in events]
             print(f"| {size} |", " | ".join(cells), "|", flush=True)
 

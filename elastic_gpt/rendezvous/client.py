@@ -82,6 +82,7 @@ class Client:
 _TLS = "check --rdzv-conf cacert, cert and key"
 _LOGIN = "check --rdzv-conf user and password"
 _ENDPOINT = "check --rdzv-endpoint and that etcd is running"
+_HANG_UP = f"it refuses this node's certificate, or only one side uses TLS: {_TLS}"
 _CAUSES = [
     (r"VERIFY_FAILED|hostname .* match", Refused, f"has no trusted certificate; {_TLS}"),
     (r"WRONG_VERSION_NUMBER|RECORD_LAYER_FAILURE", Refused, "does not speak TLS; use http"),
@@ -96,7 +97,7 @@ _CAUSES = [
     (r"Connection refused", EtcdError, f"refused the connection; {_ENDPOINT}"),
     (r"NameResolutionError|not known", EtcdError, f"has an unknown host name; {_ENDPOINT}"),
     (r"timed out|unreachable|No route", EtcdError, f"does not answer; {_ENDPOINT}"),
-    (r"Connection aborted|EOF", EtcdError, f"hung up; if it needs TLS, {_TLS}"),
+    (r"Connection aborted|EOF", EtcdError, f"hung up; {_HANG_UP}"),
 ]  # fmt: skip
 
 

@@ -28,8 +28,9 @@ class Agents(ExitStack):
         wait_for(lambda: self.heard().count(text) >= times, f"the agents to say {text!r}")
 
 
-def call(etcd, path, **request):
-    return Client(Options.parse(etcd.endpoint, "", 1, 1, {"lease": 90})).call(path, **request)
+def call(etcd, path, conf=None, **request):
+    options = Options.parse(etcd.endpoint, "", 1, 1, {"lease": 90} | (conf or {}))
+    return Client(options).call(path, **request)
 
 
 def keys(etcd):

@@ -28,16 +28,28 @@ def certificates(tmp_path):
         pem.write_to_path(tmp_path / name)
         return tmp_path / name
 
-    def issue(name):
-        authority = trustme.CA()
-        leaf = authority.issue_cert("127.0.0.1")
+    def issue(name, authority, common_name=None):
+        leaf = authority.issue_cert("127.0.0.1", common_name=common_name)
         return {
             "cacert": write(f"{name}-ca.pem", authority.cert_pem),
             "cert": write(f"{name}.pem", leaf.cert_chain_pems[0]),
             "key": write(f"{name}.key", leaf.private_key_pem),
         }
 
-    return SimpleNamespace(ours=issue("ours"), foreign=issue("foreign"))
+    authority = trustme.CA()
+    return SimpleNamespace(
+        ours=issue("ours", authority),
+        named=issue("named", authority, common_name="trainer"),
+        foreign=issue("foreign", trustme.CA()),
+    )
+
+
+def enable_logins(etcd, **conf):
+    for user in ("root", "guest"):
+        call(etcd, "/auth/user/add", conf, name=user, password="sesame")
+    call(etcd, "/auth/role/add", conf, name="root")
+    call(etcd, "/auth/user/grant", conf, user="root", role="root")
+    call(etcd, "/auth/enable", conf)
 
 
 def test_tls_admits_our_certificate_and_explains_every_other(
@@ -45,7 +57,7 @@ def test_tls_admits_our_certificate_and_explains_every_other(
 ):
     ours, foreign = certificates.ours, certificates.foreign
     flags = [f"--cert-file={ours['cert']}", f"--key-file={ours['key']}"]
-    flags += [f"--trusted-ca-file={ours['cacert']}", "--client-cert-auth"]
+    flags += [f"--trusted-ca-file={ours['cacert']}", "--client-cert-auth", "--bcrypt-cost=4"]
     with Etcd(tmp_path / "etcd", flags=flags) as etcd:
         wait_for_group([agents.start(etcd.endpoint, **ours) for _ in range(2)])
         for conf in (
@@ -57,16 +69,16 @@ def test_tls_admits_our_certificate_and_explains_every_other(
             assert "cacert, cert and key" in refusal(etcd.endpoint, **conf)
         assert "no trusted certificate" in refusal(etcd.endpoint, **foreign)
 
+        enable_logins(etcd, **ours)
+        login = {"user": "root", "password": "sesame"}
+        wait_for_group([agents.start(etcd.endpoint, job="other", **ours, **login)])
+        assert "no CN" in refusal(etcd.endpoint, **certificates.named, **login)
+
 
 def test_a_login_outlives_its_token_and_a_wrong_one_is_explained(etcd_installed, tmp_path, agents):
     with Etcd(tmp_path / "etcd", flags=["--bcrypt-cost=4"]) as etcd:
         assert "has no logins" in refusal(etcd.endpoint, user="root", password="sesame")
-        for user in ("root", "guest"):
-            call(etcd, "/auth/user/add", name=user, password="sesame")
-        call(etcd, "/auth/role/add", name="root")
-        call(etcd, "/auth/user/grant", user="root", role="root")
-        call(etcd, "/auth/enable")
-
+        enable_logins(etcd)
         assert "needs a login" in refusal(etcd.endpoint)
         assert "denies this user" in refusal(etcd.endpoint, user="guest", password="sesame")
         wrong = refusal(etcd.endpoint, user="root", password="barley")

@@ -12,11 +12,12 @@ from elastic_gpt.rendezvous.regroup import Regrouper, backend_name, find_regroup
 from tests.rendezvous.jobs import nth_worker, workers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "options"),
     [
         ("etcd", "etcd_prefix=/elsewhere"),
-        pytest.param("etcd-v2", "read_timeout=9", marks=pytest.mark.slow),
+        ("etcd-v2", "read_timeout=9"),
     ],
 )
 def test_a_request_restarts_the_workers_once_and_for_free(etcd, job, backend, options):

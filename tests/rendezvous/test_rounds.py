@@ -176,7 +176,7 @@ def test_32_agents_that_come_and_go_agree_on_every_round(etcd, agents, events, s
 
 @pytest.mark.slow
 def test_the_benchmark_times_every_event(etcd):
-    seconds = measure(etcd.endpoint, size=2, repeats=1)
+    seconds = measure(etcd.endpoint, size=2, repeats=1, lease_s=4)
     assert {name: len(times) for name, times in seconds.items()} == {
         "request": 1,
         "terminate": 1,

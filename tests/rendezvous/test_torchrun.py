@@ -69,6 +69,7 @@ def test_a_terminated_node_is_waited_for_while_it_saves_and_then_revokes_its_lea
     assert len(leases(etcd)) == 1
 
 
+@pytest.mark.slow
 def test_a_node_that_fails_for_good_leaves_the_job_open_and_spares_hear_of_its_end(etcd, job):
     flags = [*etcd3(etcd.endpoint, "1"), LONG_LEASE]
     failing = job.start(*flags)
@@ -112,6 +113,7 @@ def test_a_wrong_endpoint_is_one_line(etcd, job):
     assert line.startswith(f"error: etcd at {etcd.endpoint} refused the connection")
 
 
+@pytest.mark.slow
 def test_a_plain_script_runs_on_hosts_without_dns_when_one_says_localhost(
     etcd_installed, network, job
 ):
