@@ -1,33 +1,40 @@
 """Show how a run is doing, from any machine that can read its folder."""
 
+from __future__ import annotations
+
 import argparse
 import json
 import math
 import sys
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from elastic_gpt.cli.arguments import Parser
 from elastic_gpt.errors import StorageError, UserError, warn
-from elastic_gpt.run.folder import Run
-from elastic_gpt.run.overview import RESTART_COLUMNS, Overview
-from elastic_gpt.run.page import render_page
-from elastic_gpt.run.status import read_status
-from elastic_gpt.run.timeline import TimelineReader
-from elastic_gpt.storage import Folder
+
+if TYPE_CHECKING:
+    from elastic_gpt.run.folder import Run
+    from elastic_gpt.run.overview import Overview
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def main(argv: list[str]) -> int:
     options = _parse(argv)
+
+    from elastic_gpt.run.folder import Run
+    from elastic_gpt.run.overview import Overview
+    from elastic_gpt.run.status import read_status
+    from elastic_gpt.run.timeline import TimelineReader
+
     run = Run.open(options.run)
     timeline = TimelineReader(run)
     while True:
         try:
             overview = Overview(read_status(run), timeline.read(), options.price)
             _show(run, overview, options)
-            if not options.watch or _is_over(overview):
+            if not options.watch or overview.is_over:
                 return 0
         except StorageError as error:
             if not options.watch:
@@ -45,11 +52,6 @@ def non_negative(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected a number, 0 or more, not {text!r}")
 
 
-def printable(text: str) -> str:
-    """A run's texts come from other machines, and must not steer this one's terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = Parser("status", __doc__)
     add = parser.add_argument
@@ -62,35 +64,24 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def _is_over(overview: Overview) -> bool:
-    """A run that has only fallen silent may be between two generations."""
-    spans = overview.timeline.spans
-    return overview.status.state != "running" and bool(spans) and spans[-1].is_final
-
-
 def _show(run: Run, overview: Overview, options: argparse.Namespace) -> None:
     if options.html:
-        refresh_s = max(5, options.interval) if options.watch and not _is_over(overview) else None
-        _write(options.html, render_page(run, overview, refresh_s))
+        refresh_s = max(5, options.interval) if options.watch and not overview.is_over else None
+        _write_page(options.html, run, overview, refresh_s)
     if options.json:
         print(json.dumps(overview.fields()), flush=True)
     elif options.watch and sys.stdout.isatty():
-        print(_CLEAR_SCREEN + _text(overview), flush=True)
+        print(_CLEAR_SCREEN + overview.text(), flush=True)
     else:
-        print(_text(overview) + "\n" * options.watch, flush=True)
+        print(overview.text() + "\n" * options.watch, flush=True)
 
 
-def _write(path: Path, page: str) -> None:
+def _write_page(path: Path, run: Run, overview: Overview, refresh_s: float | None) -> None:
+    from elastic_gpt.run.page import render_page
+    from elastic_gpt.storage import Folder
+
+    page = render_page(run, overview, refresh_s)
     try:
         Folder(path.parent).publish(path.name, page.encode(errors="replace"), durable=False)
     except StorageError as error:
         raise UserError(f"{error}; give --html a file that can be written") from None
-
-
-def _text(overview: Overview) -> str:
-    lines = [f"{name:<15}{value}" for name, value in overview.rows().items()]
-    if restarts := overview.restart_rows():
-        table = [RESTART_COLUMNS, *restarts]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)]
-    return "\n".join(map(printable, lines))

@@ -3,10 +3,8 @@
 import time
 
 from elastic_gpt.cli.arguments import Parser
-from elastic_gpt.cli.status import non_negative, printable
+from elastic_gpt.cli.status import non_negative
 from elastic_gpt.errors import Error
-from elastic_gpt.run.folder import Run
-from elastic_gpt.run.status import read_status
 
 _POLL_S = 0.5
 
@@ -18,6 +16,11 @@ def main(argv: list[str]) -> int:
         "--timeout", type=non_negative, default=600, metavar="SECONDS", help="default: 600"
     )
     arguments = parser.parse_args(argv)
+
+    from elastic_gpt.run.folder import Run
+    from elastic_gpt.run.overview import printable
+    from elastic_gpt.run.status import read_status
+
     run = Run.open(arguments.run)
     deadline = time.monotonic() + arguments.timeout
     asked = None

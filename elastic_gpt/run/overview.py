@@ -19,6 +19,12 @@ class Overview:
     price: float | None = None  # of one worker for an hour
 
     @property
+    def is_over(self) -> bool:
+        """A run that has only fallen silent is not: it may be between two generations."""
+        spans = self.timeline.spans
+        return self.status.state != "running" and bool(spans) and spans[-1].is_final
+
+    @property
     def cost(self) -> float | None:
         return None if self.price is None else self.price * self.timeline.worker_hours
 
@@ -73,6 +79,19 @@ class Overview:
             )
             for restart in self.timeline.restarts()
         ]
+
+    def text(self) -> str:
+        lines = [f"{name:<15}{value}" for name, value in self.rows().items()]
+        if restarts := self.restart_rows():
+            table = [RESTART_COLUMNS, *restarts]
+            widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+            lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)]
+        return "\n".join(map(printable, lines))
+
+
+def printable(text: str) -> str:
+    """A run's texts come from other machines, and must not steer this one's terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def _shown(template: str, value: float | None) -> str:

@@ -138,7 +138,7 @@ def _span(run: Run, generation: Generation, events: list[Record]) -> Span | None
     if not start.get("members"):  # a rollback has no workers
         return None
     opening: Record = next((event for event in events if "launched" in event), {})
-    began: float = opening.get("time", start["time"])
+    began: float = opening.get("time") or start["time"]
     last_sign = max(began, beat.get("time", 0), end.get("time", 0))
     first_step = opening.get("step")
     if first_step is None and "step" in beat:  # it was killed before its first events were written

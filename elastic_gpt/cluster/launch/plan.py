@@ -25,7 +25,7 @@ SHUTDOWN_TIMEOUT_S = 300  # for the last snapshot; torchrun's own limit is 30 s
 LOOPBACK = "127.0.0.1"
 _QUIETLY = "elastic_gpt.cluster.launch.quietly"
 
-# The backend's and the trainer's messages name torchrun's flags, which a user of `launch` never typed.
+# Some messages name torchrun's flags, which a user of `launch` never typed.
 _OUR_FLAGS = {
     "--rdzv-endpoint": "--etcd",
     "--rdzv-conf": "--etcd-option",
