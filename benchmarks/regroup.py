@@ -7,6 +7,7 @@ event until the last node has its seat in the new group.
 import argparse
 import io
 import os
+import signal
 import statistics
 import tempfile
 import threading
@@ -110,6 +111,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--lease", type=float, default=Options.lease, help="seconds")
     arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or etcd would be left running
     events = ("join", "terminate", "request", "kill")
     print(f"Seconds, median (worst); {arguments.lease:g} s lease; {os.cpu_count()} cores\n")
     print("| nodes |", " | ".join(events), "|\n| --- |" + " --- |" * len(events))
