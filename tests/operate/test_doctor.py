@@ -177,7 +177,7 @@ def test_nodes_with_storage_of_their_own(tmp_path, etcd, commands):
 def test_hosts_that_reach_etcd_but_not_each_other(tmp_path, network, etcd, commands):
     hosts = [network.add_host() for _ in range(2)]
     hosts[0].cut_from(hosts[1])
-    codes, reports = examine(commands, etcd, hosts, [tmp_path / "run"] * 2)
+    codes, reports = examine(commands, etcd, hosts, [tmp_path / "run"] * 2, "--timeout=120")
     assert codes == [1, 1]
     assert [found["ports"]["level"] for found in reports] == ["fail", "fail"]
     assert any("cannot reach each other" in found["ports"]["detail"] for found in reports)
