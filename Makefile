@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 READY := $(VENV)/.ready
-SOURCES := pyproject.toml constraints.txt setup.py $(wildcard ext/*.cpp ext/*.hpp)
+SOURCES := pyproject.toml constraints.txt setup.py $(wildcard ext/*.cpp ext/*.h)
 # Most tests wait on other processes, so more of them than cores can run at once.
 JOBS ?= 3
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
