@@ -10,7 +10,7 @@ from benchmarks import report
 from benchmarks.workers import Row
 from elastic_gpt.cluster.demo import write_reference_text
 from elastic_gpt.cluster.etcd import Etcd
-from elastic_gpt.cluster.faults import Outcome, Saboteur
+from elastic_gpt.cluster.faults import Recovery, Saboteur
 from elastic_gpt.cluster.hosts import Network, namespaces_allowed
 from elastic_gpt.cluster.job import (
     TRAINER,
@@ -35,9 +35,9 @@ PHASES = ("noticing", "saving", "rendezvous", "start-up", "loading", "first step
 OUTAGE_S = 30
 
 
-def split(outcome: Outcome, events: list[Row]) -> Row:
+def split(recovery: Recovery, events: list[Row]) -> Row:
     """A worker that records no end has its noticing counted with the rendezvous."""
-    began, ended = outcome.before.time, outcome.after.time
+    began, ended = recovery.before.time, recovery.after.time
     starts = [e for e in events if e["kind"] == "start" and began < e["time"] < ended]
     if not starts:
         return {}
@@ -76,12 +76,12 @@ def one_job(
         job = stack.enter_context(LocalJob(folder, launch, script, arguments.patience))
         saboteur = Saboteur(job, run, etcd, network, most_nodes=2, outage_s=OUTAGE_S)
         saboteur.start(1 if faults[0] == "join" else 2)
-        outcomes, failure = [], None
+        recoveries, failure = [], None
         while faults and not failure:
             fault = faults.pop(0)
             try:
-                for outcome in saboteur.apply(fault):
-                    outcomes.append(outcome)
+                for recovery in saboteur.apply(fault):
+                    recoveries.append(recovery)
             except (JobEnded, WaitTimeout) as error:
                 why = (
                     "the job ended"
@@ -89,13 +89,13 @@ def one_job(
                     else f"hung for {arguments.patience} s"
                 )
                 back = {"freeze": "thaw", "cut": "mend"}.get(fault)
-                failure = {"event": back if outcomes and outcomes[-1].event == fault else fault}
+                failure = {"event": back if recoveries and recoveries[-1].event == fault else fault}
                 failure |= {"failure": why, "time": time.time(), "step": job.steps[-1].step}
         run.generations[run.generations.latest_number()].request("stop")
         if entry == TRAINER and not failure:  # which writes the last events
             job.wait_for(lambda: not job.live_nodes(), "the nodes to stop")
         events = list(read_events(run.folder))
-    for o in outcomes:
+    for o in recoveries:
         row = {"event": o.event, "time": o.time, "step": o.before.step, "pause_s": o.pause_s}
         result["rows"].append(row | {"steps_redone": o.steps_redone} | split(o, events))
     result["rows"] += [failure] if failure else []

@@ -19,7 +19,7 @@ from elastic_gpt.cluster.etcd import Etcd
 from elastic_gpt.cluster.waiting import wait_for
 from elastic_gpt.rendezvous.member import Member
 from elastic_gpt.rendezvous.options import Options
-from elastic_gpt.rendezvous.records import Group, State
+from elastic_gpt.rendezvous.records import Group, Phase
 
 _MONITOR_INTERVAL_S = 0.1  # torchrun's default
 
@@ -61,7 +61,7 @@ class SimulatedAgent(Member):
             while group := self.next_group():
                 self.ranks.append(self.record.rank)
                 self.groups.append(group)
-                while self.record.state is State.RUNNING:
+                while self.record.state is Phase.RUNNING:
                     time.sleep(_MONITOR_INTERVAL_S)
                 self.saved.wait()
 
@@ -74,7 +74,7 @@ def wait_for_group(agents: Sequence[SimulatedAgent], after: Group | None = None)
         group = latest.pop()
         if latest or group is None or group == after or len(group.seats) != len(agents):
             return None
-        return group if all(agent.record.state is State.RUNNING for agent in agents) else None
+        return group if all(agent.record.state is Phase.RUNNING for agent in agents) else None
 
     return wait_for(common_group, f"a group of {len(agents)}", timeout=120)
 

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.workers import Row, cores
+from benchmarks.workers import Row
+from elastic_gpt.machine import available_cores
 from elastic_gpt.training.device import has_native_bf16
 
 RESULTS = Path("results")
@@ -21,7 +22,7 @@ def hardware() -> Row:
     gpus = torch.cuda.device_count()
     found: Row = {
         "kind": "GPU" if gpus else "CPU",
-        "cpu": f"{_cpu_name()}, {cores()} cores",
+        "cpu": f"{_cpu_name()}, {available_cores()} cores",
         "load_at_start": round(os.getloadavg()[0], 2),
         "native_bf16": has_native_bf16(torch.device("cuda" if gpus else "cpu")),
         "torch": torch.__version__,

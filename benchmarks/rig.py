@@ -16,7 +16,7 @@ from benchmarks.workers import Row
 from elastic_gpt.cli.training_flags import read_preset
 from elastic_gpt.config import Budget, Config
 from elastic_gpt.model.gpt import GPT, initial_weights
-from elastic_gpt.training.batches import Tokens
+from elastic_gpt.training.batches import TokenSource
 from elastic_gpt.training.device import Device
 from elastic_gpt.training.parallel import parallelize
 from elastic_gpt.training.pulse import Pulse
@@ -61,7 +61,7 @@ def build(
     config: Config,
     device: Device,
     world: World,
-    tokens: Tokens | None = None,
+    tokens: TokenSource | None = None,
     vocab_size: int = VOCAB_SIZE,
 ) -> tuple[State, Stepper]:
     model = GPT(config.model, vocab_size)

@@ -14,8 +14,9 @@ import torch
 
 from benchmarks import bandwidth, report, rig
 from benchmarks.prediction import predict, print_reference
-from benchmarks.workers import Placement, Row, cores, measure, on_test_hosts
+from benchmarks.workers import Placement, Row, measure, on_test_hosts
 from elastic_gpt.cli.training_flags import read_preset
+from elastic_gpt.machine import available_cores
 from elastic_gpt.model.gpt import GPT
 
 
@@ -201,7 +202,7 @@ def main(argv: list[str] | None = None) -> None:
         return
     relate(links, speeds, model.context, gradient_bytes, arguments.price)
     for row in speeds:
-        row["crowded"] = min(row["workers"], arguments.per_node) > cores()
+        row["crowded"] = min(row["workers"], arguments.per_node) > available_cores()
     print_tables(links, speeds, found["kind"], bool(arguments.price))
     print_reference()
     report.write_json(

@@ -9,16 +9,16 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import memory, report, rig
-from benchmarks.workers import Row, cores, measure
+from benchmarks.workers import Row, measure
+from elastic_gpt.machine import available_cores
 from elastic_gpt.run.folder import Run
 from elastic_gpt.training.saver import saver_for
 
 
 def through_a_snapshot(preset: str, options: Row, out: str) -> Row:
     config, device, world = rig.set_up(preset, options)
-    importlib.import_module(
-        "elastic_gpt.training.parallel.sharded"
-    )  # code is not training's memory
+    # Its code is not training's memory.
+    importlib.import_module("elastic_gpt.training.parallel.sharded")
     before = 0 if device.is_gpu else memory.restart_peak()
     state, stepper = rig.build(config, device, world)
     run = Run(out)
@@ -64,7 +64,7 @@ def main(argv: list[str] | None = None) -> None:
             added, replicated = (max(r["added_bytes"][ranks]) for r in (row, rows["ddp"]))
             cells.append(f"{added / 1e9:.2f} GB ({added / replicated:.2f})")
         table.append([*cells, f"{row['tokens_per_s']:,.0f}"])
-    crowded = ", more workers than cores" * (arguments.workers > cores())
+    crowded = ", more workers than cores" * (arguments.workers > available_cores())
     title = (
         f"`{arguments.config}`, batch 1, {arguments.workers} workers{crowded}; ratios are to DDP"
     )

@@ -13,7 +13,6 @@ import json
 import multiprocessing
 import os
 import platform
-import resource
 import shutil
 import statistics
 import sys
@@ -30,8 +29,8 @@ from elastic_gpt.data.plain_text import SEPARATOR
 from elastic_gpt.data.prepare import VOCAB_SIZE, prepare
 from elastic_gpt.data.sources import read_documents
 from elastic_gpt.errors import Error, report
+from elastic_gpt.machine import available_cores, peak_resident_bytes
 from elastic_gpt.tokenizer import BytePairTokenizer
-from elastic_gpt.tokenizer.base import available_cores
 from elastic_gpt.tokenizer.json_format import CHUNK_PATTERN, END_OF_TEXT
 from elastic_gpt.tokenizer.reference import token_bytes
 
@@ -202,8 +201,7 @@ def copy_and_hash(source: Path, target: Path) -> None:
 def prepare_and_measure(source: Path, out: Path, vocab_size: int, threads: int) -> int:
     """Returns the peak resident memory in bytes."""
     prepare([str(source)], str(out), vocab_size=vocab_size, threads=threads)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
+    return peak_resident_bytes()
 
 
 def compare_with_copying(documents: list[bytes], options: argparse.Namespace) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from elastic_gpt.cluster.hosts import Host, Network
+from elastic_gpt.machine import available_cores
+from elastic_gpt.rendezvous.network import free_port
 
 Row = dict[str, Any]
 
@@ -55,14 +56,14 @@ def measure(
     ranks = range(first, min(workers, first + placement.workers_per_node))
     master = placement.master or (
         placement.hosts[0].address if placement.hosts else "127.0.0.1",
-        _free_port(),
+        free_port("127.0.0.1"),
     )
     shared = {
         **os.environ,
         "WORLD_SIZE": str(workers),
         "MASTER_ADDR": master[0],
         "MASTER_PORT": str(master[1]),
-        "OMP_NUM_THREADS": str(max(1, cores() // max(1, len(ranks)))),
+        "OMP_NUM_THREADS": str(max(1, available_cores() // max(1, len(ranks)))),
         **(env or {}),
     }
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
@@ -87,10 +88,6 @@ def measure(
         return {"failure": f"exit codes {codes}: {last_line}"[:200]} if any(codes) else {}
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
 def _all_end(processes: list[subprocess.Popen[bytes]], timeout_s: float) -> bool:
     """Or one fails, which leaves the others waiting for it."""
     deadline = time.monotonic() + timeout_s
@@ -99,11 +96,6 @@ def _all_end(processes: list[subprocess.Popen[bytes]], timeout_s: float) -> bool
             return False
         time.sleep(0.1)
     return True
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def _work(call: str, result: str) -> None:

@@ -1,6 +1,11 @@
 """Errors that reach users as one message, without a traceback."""
 
+import contextlib
+import json
+import os
 import sys
+import time
+from pathlib import Path
 
 
 class Error(Exception):
@@ -29,4 +34,15 @@ def report(error: Error) -> int:
     """Print an error and return the exit code that goes with it."""
     sys.stderr.write(f"error: {error}\n")
     sys.stderr.flush()
+    _tell_torchrun(error)
     return error.exit_code
+
+
+def _tell_torchrun(error: Error) -> None:
+    """torchrun buries a worker's output under a traceback of its own, and ends with this file."""
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        record = {"message": str(error), "extraInfo": {"timestamp": int(time.time())}}
+        with contextlib.suppress(OSError):
+            unfinished = Path(f"{path}.unfinished")  # torchrun would choke on half a file
+            unfinished.write_text(json.dumps({"message": record}))
+            unfinished.replace(path)

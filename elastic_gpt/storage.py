@@ -42,6 +42,11 @@ def redact(text: str) -> str:
     return text
 
 
+def first_line(error: Exception) -> str:
+    """A library's error, made fit for a message of ours."""
+    return redact(str(error)).strip().partition("\n")[0][:300]
+
+
 def resolve(url: str | os.PathLike[str]) -> tuple[fsspec.AbstractFileSystem, str]:
     """The file system behind a path or URL, and the path within it."""
     url = os.fspath(url)

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import prediction, recovery, scaling
 from benchmarks.workers import measure
-from elastic_gpt.cluster.faults import Outcome
+from elastic_gpt.cluster.faults import Recovery
 from elastic_gpt.cluster.job import Step
 
 
@@ -27,13 +27,13 @@ def test_rows_are_set_against_each_other():
 
 
 def test_a_pause_is_split_without_remainder():
-    outcome = Outcome("kill", 1, 0, Step(10, 5, 2), Step(31, 6, 1), step_s=1, steps_redone=0)
+    killed = Recovery("kill", 1, 0, Step(10, 5, 2), Step(31, 6, 1), step_s=1, steps_redone=0)
     events = [
         {"kind": "start", "launched": 0, "joined": 1, "time": 2},
         {"kind": "end", "noticed": 11, "time": 13},
         {"kind": "start", "launched": 16, "joined": 20, "time": 25},
     ]
-    assert list(recovery.split(outcome, events).values()) == [1, 2, 3, 4, 5, 6, 15]
+    assert list(recovery.split(killed, events).values()) == [1, 2, 3, 4, 5, 6, 15]
 
 
 def test_a_hang_or_a_lack_of_memory_becomes_a_row():

@@ -1,6 +1,7 @@
-"""The argument parser that the subcommands share."""
+"""The argument parser, and the types of argument, that the subcommands share."""
 
 import argparse
+import math
 from typing import NoReturn
 
 from elastic_gpt.errors import UserError
@@ -20,3 +21,12 @@ def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
     return int(text)
+
+
+def non_negative(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number, 0 or more, not {text!r}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from elastic_gpt.cli.arguments import Parser
 from elastic_gpt.errors import StorageError, UserError
 from elastic_gpt.export.destination import check_destination, publish
-from elastic_gpt.export.hub import Repository
+from elastic_gpt.export.push import Repository
 from elastic_gpt.model.source import Source
 from elastic_gpt.storage import Folder
 
@@ -20,7 +20,7 @@ def main(argv: Sequence[str]) -> int:
     destination = Folder(arguments.to)
     check_destination(destination, arguments.overwrite)
     if arguments.onnx and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
-        raise UserError("--onnx needs onnx and onnxruntime: pip install 'elastic-gpt[onnx]'")
+        raise UserError("--onnx needs two more packages: pip install onnx onnxruntime")
     repository = None if arguments.push is None else Repository(arguments.push, arguments.revision)
     if repository:
         repository.check()

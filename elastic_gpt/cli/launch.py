@@ -29,8 +29,8 @@ def main(argv: list[str]) -> int:
     from elastic_gpt.cluster.launch import checks
     from elastic_gpt.cluster.launch.agent import run_agent
     from elastic_gpt.cluster.launch.finish import run_on_finish
+    from elastic_gpt.cluster.launch.lock import LaunchLock
     from elastic_gpt.cluster.launch.plan import make_plan
-    from elastic_gpt.cluster.launch.seat import Seat
     from elastic_gpt.run.folder import Run
 
     cluster = read_cluster(options)
@@ -47,18 +47,18 @@ def main(argv: list[str]) -> int:
             return 0
         checks.check_writable(run)
         checks.check_no_rival(run, plan.job)
-        seat = Seat(plan)
-        with seat.take() as lock:
-            if lock is None:
-                print(f"{run} is already launched on this node, as process {seat.holder()}")
+        lock = LaunchLock(plan)
+        with lock.take() as held:
+            if held is None:
+                print(f"{run} is already launched on this node, as process {lock.holder()}")
                 return 0
             if not options.detach:
                 print(plan.shell_line(_TRAINER, training), flush=True)
-                if code := run_agent(plan.command(_TRAINER, training), plan.variables(), lock):
+                if code := run_agent(plan.command(_TRAINER, training), plan.variables(), held):
                     return code
         if options.detach:
             foreground = _add_detach_flags(Parser("launch", None)).parse_known_args(argv)[1]
-            return seat.detach(foreground, options.log or seat.default_log)
+            return lock.detach(foreground, options.log or lock.default_log)
     if options.on_finish and checks.is_finished(run, config):
         run_on_finish(options.on_finish, run)
     return 0

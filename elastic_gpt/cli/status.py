@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from elastic_gpt.cli.arguments import Parser
+from elastic_gpt.cli.arguments import Parser, non_negative
 from elastic_gpt.errors import StorageError, UserError, warn
 
 if TYPE_CHECKING:
@@ -41,15 +40,6 @@ def main(argv: list[str]) -> int:
                 raise
             warn(str(error))
         time.sleep(options.interval)
-
-
-def non_negative(text: str) -> float:
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected a number, 0 or more, not {text!r}")
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

@@ -2,8 +2,7 @@
 
 import time
 
-from elastic_gpt.cli.arguments import Parser
-from elastic_gpt.cli.status import non_negative
+from elastic_gpt.cli.arguments import Parser, non_negative
 from elastic_gpt.errors import Error
 
 _POLL_S = 0.5

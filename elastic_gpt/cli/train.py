@@ -6,9 +6,8 @@ from elastic_gpt.training.launcher import Launcher
 
 def main(argv: list[str]) -> int:
     data, out, config = parse_training_flags(argv)
-    launcher = (
-        Launcher.from_environment()
-    )  # before torch's slow import: the agent may die meanwhile
+    # Before torch's slow import, during which the agent may die.
+    launcher = Launcher.from_environment()
 
     from elastic_gpt.training.worker import Worker
 

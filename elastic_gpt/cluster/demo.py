@@ -1,7 +1,6 @@
 """The demo: train on two local nodes, kill one, bring it back, and tell what happened."""
 
 import itertools
-import socket
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from elastic_gpt.cluster.job import TRAINER, LocalJob, elastic_flags
 from elastic_gpt.data.prepare import prepare
 from elastic_gpt.data.tinystories import fetch_validation
 from elastic_gpt.errors import Error
+from elastic_gpt.rendezvous.network import free_port
 from elastic_gpt.run.events import history
 from elastic_gpt.run.folder import Run
 from elastic_gpt.run.status import read_status
@@ -70,8 +70,7 @@ def _rendezvous(stack: ExitStack, folder: Path) -> tuple[list[str], list[list[st
         etcd = stack.enter_context(Etcd(folder / "etcd"))
         return elastic_flags("etcd3", etcd.endpoint, "1:2"), [[], []]
     _say("etcd is not installed, so using torchrun's c10d store, which lives in the first node")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        endpoint = f"127.0.0.1:{probe.getsockname()[1]}"
+    endpoint = f"127.0.0.1:{free_port('127.0.0.1')}"
     roles = [[f"--rdzv-conf={_C10D},is_host={host}"] for host in (1, 0)]
     return [*elastic_flags("c10d", endpoint, "1:2"), "--max-restarts=3"], roles
 

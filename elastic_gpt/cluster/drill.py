@@ -9,7 +9,7 @@ from pathlib import Path
 
 from elastic_gpt.cluster.demo import write_reference_text
 from elastic_gpt.cluster.etcd import Etcd
-from elastic_gpt.cluster.faults import Outcome, Saboteur
+from elastic_gpt.cluster.faults import Recovery, Saboteur
 from elastic_gpt.cluster.hosts import Network
 from elastic_gpt.cluster.job import TRAINER, LocalJob, elastic_flags
 from elastic_gpt.data.prepare import prepare
@@ -70,12 +70,12 @@ class Drill:
             saboteur.start(self.nodes)
 
             print(f"{'':>3} {'fault':<13}{'nodes':>6}{'step':>8}{'pause':>9}{'steps redone':>14}")
-            outcomes = []
+            recoveries = []
             for number, fault in enumerate(self.faults, 1):
-                for outcome in saboteur.apply(fault or saboteur.draw()):
-                    outcomes.append(outcome)
-                    print(_row(number, outcome), flush=True)
-            _print_goodput(job, outcomes)
+                for recovery in saboteur.apply(fault or saboteur.draw()):
+                    recoveries.append(recovery)
+                    print(_row(number, recovery), flush=True)
+            _print_goodput(job, recoveries)
             run.generations[run.generations.latest_number()].request("stop")
             job.wait_for(lambda: not job.live_nodes(), "the nodes to stop")
         return read_status(run)
@@ -89,14 +89,16 @@ class Drill:
         return read_status(Run(out))
 
 
-def _row(number: int, outcome: Outcome) -> str:
+def _row(number: int, recovery: Recovery) -> str:
     return (
-        f"{number:>3} {outcome.event:<13}{outcome.nodes:>6}{outcome.before.step:>8}"
-        f"{outcome.pause_s:>7.1f} s{outcome.steps_redone:>14}"
+        f"{number:>3} {recovery.event:<13}{recovery.nodes:>6}{recovery.before.step:>8}"
+        f"{recovery.pause_s:>7.1f} s{recovery.steps_redone:>14}"
     )
 
 
-def _print_goodput(job: LocalJob, outcomes: list[Outcome]) -> None:
+def _print_goodput(job: LocalJob, recoveries: list[Recovery]) -> None:
     elapsed = job.steps[-1].time - job.steps[0].time
-    lost = sum(outcome.pause_s + outcome.steps_redone * outcome.step_s for outcome in outcomes)
+    lost = sum(
+        recovery.pause_s + recovery.steps_redone * recovery.step_s for recovery in recoveries
+    )
     print(f"goodput {1 - lost / elapsed:.0%}: {lost:.0f} s of {elapsed:.0f} s went to the faults")

@@ -27,7 +27,7 @@ FAULTS = {
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Recovery:
     event: str
     nodes: int  # afterwards
     time: float
@@ -72,7 +72,7 @@ class Saboteur:
         names += ["kill", "terminate", "freeze", *["cut"] * bool(self._network)] * (nodes > 1)
         return self._random.choice(names)
 
-    def apply(self, fault: str) -> Iterator[Outcome]:
+    def apply(self, fault: str) -> Iterator[Recovery]:
         """Strike, and wait until training goes on. Some faults first need a node more or less."""
         nodes = len(self._job.live_nodes())
         if fault == "damage":
@@ -88,7 +88,7 @@ class Saboteur:
                 yield from self.apply("join")
             yield from self._remove_node(fault)
 
-    def _remove_node(self, fault: str) -> Iterator[Outcome]:
+    def _remove_node(self, fault: str) -> Iterator[Recovery]:
         live = self._job.live_nodes()
         victim, rest = self._random.choice(live), len(live) - 1
         if fault == "kill":
@@ -104,14 +104,14 @@ class Saboteur:
             yield self._measure(fault, rest, victim.host.cut)
             yield self._come_back("mend", victim, victim.host.mend)
 
-    def _come_back(self, event: str, node: Node, action: Callable[[], None]) -> Outcome:
+    def _come_back(self, event: str, node: Node, action: Callable[[], None]) -> Recovery:
         def revive() -> None:
             action()
             node.start()  # a stock agent exits when it loses etcd
 
         return self._measure(event, len({node, *self._job.live_nodes()}), revive)
 
-    def _measure(self, event: str, nodes: int, action: Callable[[], object]) -> Outcome:
+    def _measure(self, event: str, nodes: int, action: Callable[[], object]) -> Recovery:
         job = self._job
         redone, first, struck = job.steps_redone(), len(job.steps) - 1, time.time()
         action()
@@ -119,7 +119,7 @@ class Saboteur:
         steps = job.steps[first:]
         before, after = max(itertools.pairwise(steps), key=lambda pair: pair[1].time - pair[0].time)
         step_s = statistics.median(b.time - a.time for a, b in itertools.pairwise(steps[-4:]))
-        return Outcome(event, nodes, struck, before, after, step_s, job.steps_redone() - redone)
+        return Recovery(event, nodes, struck, before, after, step_s, job.steps_redone() - redone)
 
     def _add_node(self) -> None:
         host = None

@@ -16,8 +16,6 @@ from elastic_gpt.cluster.hosts import Host
 from elastic_gpt.cluster.waiting import WaitTimeout, wait_for
 from elastic_gpt.errors import Error
 
-__all__ = ["Node", "wait_for"]
-
 # Workers run in sessions of their own and outlive a killed agent. An inherited variable, unique to
 # the node, is what still ties them to it.
 _MARK = "ELASTIC_GPT_LOCAL_NODE"

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 
-from elastic_gpt.data.cache import cache_folder
 from elastic_gpt.data.manifest import (
     MANIFEST_FILE,
     TOKENIZER_FILE,
@@ -23,6 +22,7 @@ from elastic_gpt.data.manifest import (
 )
 from elastic_gpt.data.shards import ShardReader, check_present
 from elastic_gpt.errors import UserError
+from elastic_gpt.machine import cache_folder
 from elastic_gpt.storage import Folder
 
 VERIFY_AT_OPEN_BYTES = 256 << 20  # up to here, checking everything takes under a tenth of a second

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from elastic_gpt.data.cache import cache_folder
 from elastic_gpt.data.manifest import TOKENIZER_FILE, DamagedDataError, Manifest, sha256
 from elastic_gpt.errors import StorageError, UserError
+from elastic_gpt.machine import cache_folder
 from elastic_gpt.storage import Folder
 
 _FIRST_SHARD = "train-00000.bin"

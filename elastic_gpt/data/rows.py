@@ -77,7 +77,7 @@ def read_parquet(file: File, field: str) -> Iterator[Rows]:
         import pyarrow as pa
     except ImportError:
         raise UserError(
-            f"{file.name} is Parquet, which needs pyarrow: pip install 'elastic-gpt[parquet]'"
+            f"{file.name} is Parquet, which needs one more package: pip install pyarrow"
         ) from None
     with file.open() as stream:
         done = 0

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from elastic_gpt.data.cache import cache_folder
 from elastic_gpt.data.download import RemoteFile, download
 from elastic_gpt.data.plain_text import SEPARATOR
 from elastic_gpt.data.progress import Progress, no_progress
+from elastic_gpt.machine import cache_folder
 from elastic_gpt.storage import Folder
 
 REPOSITORY = "roneneldan/TinyStories"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import yaml
 
-from elastic_gpt.export.hub import Repository
+from elastic_gpt.export.push import Repository
 from elastic_gpt.model.generation import generate
 from elastic_gpt.model.trained import Trained
 from elastic_gpt.run import events

@@ -5,8 +5,8 @@ from pathlib import Path
 from elastic_gpt.errors import UserError
 from elastic_gpt.export.card import last_name, model_card, write_example
 from elastic_gpt.export.checks import check_huggingface
-from elastic_gpt.export.hub import Repository
 from elastic_gpt.export.huggingface import write_huggingface
+from elastic_gpt.export.push import Repository
 from elastic_gpt.model.trained import Trained
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,8 +13,9 @@ import safetensors
 import torch
 from torch import Tensor
 
+from elastic_gpt import hub
 from elastic_gpt.config import ModelConfig
-from elastic_gpt.errors import UserError
+from elastic_gpt.errors import StorageError, UserError
 from elastic_gpt.model.architectures import architecture_of, to_our_config
 from elastic_gpt.model.gpt import GPT
 from elastic_gpt.model.source import Source, split_snapshot_url
@@ -24,8 +24,6 @@ from elastic_gpt.storage import Folder, redact
 from elastic_gpt.tokenizer import Tokenizer
 
 Tensors = Iterator[tuple[str, Tensor]]
-
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -141,23 +139,16 @@ def _open(source: str) -> _RunCheckpoint | _TransformersCheckpoint:
         if missing := {"tokenizer.json", "model.safetensors"}.difference(names):
             raise UserError(f"cannot start from {folder}: it has no {min(missing)}")
         return _TransformersCheckpoint(str(folder), folder)
-    # Where there is a folder `runs`, `runs/olb` is a slip, and no business of the Hub's.
-    if _HUB_NAME.fullmatch(source) and not Path(source.partition("/")[0]).exists():
+    if hub.may_name_a_model(source):
         return _TransformersCheckpoint(source, None)
     raise UserError(f"--init-from: there is no run and no exported model at {folder}")
 
 
-def _download_from_hub(repository: str, name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
+def _download_from_hub(model: str, name: str) -> Path:
     try:
-        return Path(hf_hub_download(repository, name))
-    except Exception as error:  # which ones depends on the HTTP client of the library's version
-        cause = redact(str(error)).strip().partition("\n")[0]
-        raise UserError(
-            f"--init-from {repository} is not a folder here, and the Hugging Face Hub did not "
-            f"give its {name}: {cause}"
-        ) from None
+        return hub.download(model, name)
+    except StorageError as error:
+        raise UserError(f"--init-from {model} is not a folder here, and {error}") from None
 
 
 def _what_decides_ids(tokenizer: Tokenizer) -> object:

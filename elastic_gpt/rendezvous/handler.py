@@ -28,7 +28,7 @@ from elastic_gpt.rendezvous.member import Member
 from elastic_gpt.rendezvous.network import interface_of
 from elastic_gpt.rendezvous.notices import say
 from elastic_gpt.rendezvous.options import Options
-from elastic_gpt.rendezvous.records import Group, State
+from elastic_gpt.rendezvous.records import Group, Phase
 from elastic_gpt.rendezvous.regroup import REQUEST_FILE_VARIABLE
 
 _EXIT_BARRIER = "torchelastic/agent/terminal_state"
@@ -86,11 +86,11 @@ class Etcd3Handler(RendezvousHandler):
         asked = self._request_file(self._member.record.round).exists()
         if asked:
             self._member.ask_to_regroup(f"a worker of node {self._member.node} asked for it")
-        self._restart_ordered = asked or self._member.record.state is State.STOPPING
+        self._restart_ordered = asked or self._member.record.state is Phase.STOPPING
         return int(self._restart_ordered)
 
     def is_closed(self) -> bool:
-        return self._member is not None and self._member.record.state is State.DONE
+        return self._member is not None and self._member.record.state is Phase.DONE
 
     def set_closed(self) -> None:
         if self._member:

@@ -14,7 +14,7 @@ from elastic_gpt.rendezvous import network, rules
 from elastic_gpt.rendezvous.client import Client, EtcdError
 from elastic_gpt.rendezvous.notices import Notice, say
 from elastic_gpt.rendezvous.options import Options
-from elastic_gpt.rendezvous.records import Group, Record, Seat, State, View
+from elastic_gpt.rendezvous.records import Group, Phase, Record, Seat, View
 from elastic_gpt.rendezvous.roster import Roster
 
 _POLL_S = 0.2
@@ -36,7 +36,7 @@ class Member:
         self._client = Client(options)
         self._roster = Roster(self._client, options.key_prefix, self.node, options.lease)
         self._view = self._roster.first_read(options.connect_timeout)
-        self._earlier_jobs = {r.round for r in self._view.values() if r.state is State.DONE}
+        self._earlier_jobs = {r.round for r in self._view.values() if r.state is Phase.DONE}
         self._listener = network.Listener(options, self._client.endpoint.host)
         self._prober = network.Prober(timeout_s=options.lease / 3)
         seat = Seat(self.node, role, workers)
@@ -65,19 +65,19 @@ class Member:
             self._spawn(self._keep_probing)
         with self._changed:
             self._group = None
-            if self._me.state is State.STOPPING:
-                self._update(state=State.WAITING)
+            if self._me.state is Phase.STOPPING:
+                self._update(state=Phase.WAITING)
             patience_s = self._options.join_timeout
-            if not self._wait_until(lambda: self.record.state is not State.WAITING, patience_s):
+            if not self._wait_until(lambda: self.record.state is not Phase.WAITING, patience_s):
                 raise Error(f"no group took this node in {patience_s:g} s (join_timeout)")
             return self._group
 
     def ask_to_regroup(self, reason: str) -> None:
         with self._changed:
-            if self._me.state is State.RUNNING:
+            if self._me.state is Phase.RUNNING:
                 say(f"regrouping: {reason}")
                 self._stopping_since = time.monotonic()
-                self._update(state=State.STOPPING, reason=reason, group=None)
+                self._update(state=Phase.STOPPING, reason=reason, group=None)
 
     def leave(self, finished: bool = False) -> None:
         """Leave the job to the others or, if `finished`, end it for all."""
@@ -85,7 +85,7 @@ class Member:
             return
         with self._changed:
             if finished:
-                self._update(state=State.DONE)
+                self._update(state=Phase.DONE)
                 self._wait_until(lambda: self._roster.is_published(self._me), self._options.lease)
                 self._wait_until(self._all_know_it_is_done, _FAREWELL_S)
             self._left.set()
@@ -93,7 +93,7 @@ class Member:
         if self._poller:
             self._poller.join()
         # While any node has yet to learn that the job is done, the record stays for its lease.
-        if self._me.state is not State.DONE or self._all_know_it_is_done():
+        if self._me.state is not Phase.DONE or self._all_know_it_is_done():
             with suppress(EtcdError):
                 self._roster.withdraw()
         self._client.close()
@@ -114,7 +114,7 @@ class Member:
             self._wake.wait(self._poll_interval_s())
 
     def _poll_interval_s(self) -> float:
-        in_a_hurry = self._me.state is State.WAITING and not self._waiting.said
+        in_a_hurry = self._me.state is Phase.WAITING and not self._waiting.said
         fair_share = min(len(self._view) / _JOB_POLLS_PER_S, self._options.lease / 4)
         return max(_POLL_WHILE_REGROUPING_S if in_a_hurry else _POLL_S, fair_share)
 
@@ -141,12 +141,12 @@ class Member:
     def _advance(self, view: View) -> None:
         me, options = self._me, self._options
         hold_up = None
-        if me.state is State.WAITING and (group := rules.offered_group(me, view)):
+        if me.state is Phase.WAITING and (group := rules.offered_group(me, view)):
             self._group = group
             self._update(**vars(_seated(me, group)))
         elif finished := rules.finished_round(me, view, self._earlier_jobs):
-            self._update(state=State.DONE, round=finished)
-        elif me.state is State.WAITING:
+            self._update(state=Phase.DONE, round=finished)
+        elif me.state is Phase.WAITING:
             hold_up = rules.reason_to_wait(me, view, options.min_nodes, options.max_nodes)
         elif self._group and (reason := rules.reason_to_regroup(self._group, view)):
             self.ask_to_regroup(reason)
@@ -171,10 +171,10 @@ class Member:
     def _is_stuck(self) -> bool:
         """An agent that cannot stop its workers lets its lease run out, or all would wait on it."""
         overdue = time.monotonic() - self._stopping_since > self._options.stop_timeout
-        return self._me.state is State.STOPPING and overdue
+        return self._me.state is Phase.STOPPING and overdue
 
     def _report_outage(self, error: EtcdError) -> None:
-        meanwhile = "the workers go on" if self._me.state is State.RUNNING else "waiting for it"
+        meanwhile = "the workers go on" if self._me.state is Phase.RUNNING else "waiting for it"
         cause = str(error).partition("; ")[0]
         self._outage.keep(f"etcd is down, {meanwhile} ({cause})")
 
@@ -188,7 +188,7 @@ class Member:
             self._update(unreachable=self._prober.unreachable(peers, afresh))
 
     def _all_know_it_is_done(self) -> bool:
-        return all(r.state is State.DONE for r in self._view.values() if r.node != self.node)
+        return all(r.state is Phase.DONE for r in self._view.values() if r.node != self.node)
 
     def _update(self, **changes: Any) -> None:
         with self._changed:
@@ -217,4 +217,4 @@ class Member:
 def _seated(me: Record, group: Group) -> Record:
     rank = group.nodes.index(me.node)
     carried = group if rank == 0 else None
-    return replace(me, state=State.RUNNING, round=group.round, rank=rank, reason="", group=carried)
+    return replace(me, state=Phase.RUNNING, round=group.round, rank=rank, reason="", group=carried)

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Self
 
 
-class State(StrEnum):
+class Phase(StrEnum):
     WAITING = "waiting"  # no workers; wants a place in the next round
     RUNNING = "running"  # its workers belong to `Record.round`
     STOPPING = "stopping"  # its round is over, but its workers may still be saving
@@ -43,7 +43,7 @@ class Record:
     address: str
     probe_port: int
     arrival: int = 0  # etcd's revision when the node came
-    state: State = State.WAITING
+    state: Phase = Phase.WAITING
     round: int = 0  # the last one that it was in
     rank: int = 0  # in that round
     reason: str = ""  # why it left that round
@@ -64,7 +64,7 @@ class Record:
             group["seats"] = tuple(Seat(**seat) for seat in group["seats"])
             fields["group"] = Group(**group)
         fields["seat"] = Seat(**fields["seat"])
-        fields["state"] = State(fields["state"])
+        fields["state"] = Phase(fields["state"])
         fields["unreachable"] = tuple(fields["unreachable"])
         return cls(**fields)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from elastic_gpt.rendezvous.launcher import find_launcher, under_torchrun
+from elastic_gpt.rendezvous.agent import find_agent, under_torchrun
 
 # Set by an etcd3 agent, anew for each round. Creating the file that it names asks for a new round.
 REQUEST_FILE_VARIABLE = "ELASTIC_GPT_REGROUP_FILE"
@@ -49,19 +49,19 @@ def find_regrouper() -> Regrouper | None:
     """This worker's regrouper; None where the backend cannot restart workers for free."""
     if request_file := os.environ.get(REQUEST_FILE_VARIABLE):
         return Regrouper("etcd3", Path(request_file).touch)
-    launcher = find_launcher()
-    if launcher is None or launcher.backend not in ("etcd", "etcd-v2"):
+    agent = find_agent()
+    if agent is None or agent.backend not in ("etcd", "etcd-v2"):
         return None
     from elastic_gpt.rendezvous.stock import announce_waiting
 
-    return Regrouper(launcher.backend, partial(announce_waiting, launcher))
+    return Regrouper(agent.backend, partial(announce_waiting, agent))
 
 
 def backend_name() -> str | None:
-    """The launcher's `--rdzv-backend`: None without torchrun, "unknown" if it cannot be read."""
+    """The agent's `--rdzv-backend`: None without torchrun, "unknown" if it cannot be read."""
     if not under_torchrun():
         return None
     if REQUEST_FILE_VARIABLE in os.environ:
         return "etcd3"
-    launcher = find_launcher()
-    return launcher.backend if launcher else "unknown"
+    agent = find_agent()
+    return agent.backend if agent else "unknown"

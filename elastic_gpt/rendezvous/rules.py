@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from elastic_gpt.rendezvous.records import Group, Record, State, View
+from elastic_gpt.rendezvous.records import Group, Phase, Record, View
 
 
 def candidates(view: View) -> list[Record]:
@@ -23,7 +23,7 @@ def candidates(view: View) -> list[Record]:
 
 def all_waiting(view: View) -> bool:
     """A round may close only now: a live node that is not back yet may still be saving."""
-    return all(record.state is State.WAITING for record in view.values())
+    return all(record.state is Phase.WAITING for record in view.values())
 
 
 def offered_group(me: Record, view: View) -> Group | None:
@@ -43,11 +43,11 @@ def reason_to_regroup(group: Group, view: View) -> str | None:
     members = [view[node] for node in group.nodes]
     for member in members:
         # A member that still waits with an older round has just not seen its seat yet.
-        if member.round == group.round and member.state in (State.STOPPING, State.WAITING):
+        if member.round == group.round and member.state in (Phase.STOPPING, Phase.WAITING):
             return member.reason
     if len(members) < group.max_nodes:
         for record in view.values():
-            outside = record.state is State.WAITING and record.node not in group.nodes
+            outside = record.state is Phase.WAITING and record.node not in group.nodes
             if outside and not out_of_reach(record, members):
                 return f"node {record.node} joins"
     return None
@@ -59,16 +59,16 @@ def finished_round(me: Record, view: View, earlier_jobs: set[int]) -> int | None
     A node that finished in a round that the others had left does not speak for the job. Nor does
     one that had finished before this node came: its job only had the same id.
     """
-    finished = {record.round for record in view.values() if record.state is State.DONE}
+    finished = {record.round for record in view.values() if record.state is Phase.DONE}
     latest = max(record.round for record in view.values())
-    if latest in finished - earlier_jobs and (me.state is State.WAITING or me.round == latest):
+    if latest in finished - earlier_jobs and (me.state is Phase.WAITING or me.round == latest):
         return latest
     return None
 
 
 def reason_to_wait(me: Record, view: View, min_nodes: int, max_nodes: int) -> str | None:
     """What holds a waiting node up, for the user."""
-    if any(record.state is State.DONE for record in view.values()):
+    if any(record.state is Phase.DONE for record in view.values()):
         return "waiting for an earlier job with this id to end"
     if group := next((record.group for record in view.values() if record.group), None):
         chosen, max_nodes = [view[node] for node in group.nodes if node in view], group.max_nodes
@@ -83,7 +83,7 @@ def reason_to_wait(me: Record, view: View, min_nodes: int, max_nodes: int) -> st
         return f"the job is full (--nnodes allows {max_nodes}); waiting as a spare"
     if len(chosen) < min_nodes:
         return f"waiting for more nodes: {len(chosen)} here, {min_nodes} needed"
-    if busy := [record.node for record in view.values() if record.state is not State.WAITING]:
+    if busy := [record.node for record in view.values() if record.state is not Phase.WAITING]:
         return f"waiting for node {busy[0]} to stop its workers or to time out"
     return None
 

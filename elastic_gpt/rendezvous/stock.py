@@ -18,35 +18,35 @@ from torch.distributed.elastic.rendezvous.utils import (
     parse_rendezvous_endpoint,
 )
 
-from elastic_gpt.rendezvous.launcher import Launcher
+from elastic_gpt.rendezvous.agent import Agent
 
 _TIMEOUT_S = 2
 
 
-def announce_waiting(launcher: Launcher) -> None:
+def announce_waiting(agent: Agent) -> None:
     """One attempt. It raises if etcd is down or another writer came first."""
-    if not launcher.is_ancestor():
+    if not agent.is_ancestor():
         return  # an orphan has no agent to bring into a round, and could only disturb one
-    options = _parse_rendezvous_config(launcher.arguments.rdzv_conf)
-    if launcher.backend == "etcd":
-        _announce_on_etcd(launcher, options)
+    options = _parse_rendezvous_config(agent.arguments.rdzv_conf)
+    if agent.backend == "etcd":
+        _announce_on_etcd(agent, options)
     else:
-        _announce_on_etcd_v2(launcher, options)
+        _announce_on_etcd_v2(agent, options)
 
 
-def _announce_on_etcd(launcher: Launcher, options: dict[str, str]) -> None:
-    client = _connect(launcher, options, "cacert", "cert", "key")
+def _announce_on_etcd(agent: Agent, options: dict[str, str]) -> None:
+    client = _connect(agent, options, "cacert", "cert", "key")
     prefix = options.get("etcd_prefix", "/torchelastic/p2p").removesuffix("/")
-    key = f"{prefix}/run_{launcher.arguments.rdzv_id}/rdzv/active_version"
+    key = f"{prefix}/run_{agent.arguments.rdzv_id}/rdzv/active_version"
     before = client.get(key).value
     state = json.loads(before)
     if state["status"] == "final" and state["num_workers_waiting"] == 0:
         client.test_and_set(key, json.dumps(state | {"num_workers_waiting": 1}), before)
 
 
-def _announce_on_etcd_v2(launcher: Launcher, options: dict[str, str]) -> None:
-    client = _connect(launcher, options, "ca_cert", "ssl_cert", "ssl_cert_key")
-    backend = EtcdRendezvousBackend(client, launcher.arguments.rdzv_id, "/torch/elastic/rendezvous")
+def _announce_on_etcd_v2(agent: Agent, options: dict[str, str]) -> None:
+    client = _connect(agent, options, "ca_cert", "ssl_cert", "ssl_cert_key")
+    backend = EtcdRendezvousBackend(client, agent.arguments.rdzv_id, "/torch/elastic/rendezvous")
     found = backend.get_state()
     if found is None:
         return
@@ -55,16 +55,16 @@ def _announce_on_etcd_v2(launcher: Launcher, options: dict[str, str]) -> None:
         return
     # The agent takes its own name off the list as it enters the next round. A made-up name would
     # stay on it, and restart that round too.
-    agent = _NodeDesc(launcher.arguments.local_addr or socket.getfqdn(), launcher.process.pid, 0)
-    state.wait_list.add(agent)
-    state.last_heartbeats[agent] = datetime.now(UTC)
+    node = _NodeDesc(agent.arguments.local_addr or socket.getfqdn(), agent.process.pid, 0)
+    state.wait_list.add(node)
+    state.last_heartbeats[node] = datetime.now(UTC)
     backend.set_state(pickle.dumps(state), found[1])
 
 
 def _connect(
-    launcher: Launcher, options: dict[str, str], ca_option: str, cert_option: str, key_option: str
+    agent: Agent, options: dict[str, str], ca_option: str, cert_option: str, key_option: str
 ) -> etcd.Client:
-    host, port = parse_rendezvous_endpoint(launcher.arguments.rdzv_endpoint, default_port=2379)
+    host, port = parse_rendezvous_endpoint(agent.arguments.rdzv_endpoint, default_port=2379)
     cert, key = options.get(cert_option), options.get(key_option)
     return etcd.Client(
         host,

@@ -8,10 +8,12 @@ from functools import cached_property
 from typing import Any
 
 from elastic_gpt.config import Config, flag
+from elastic_gpt.data.dataset import Dataset
+from elastic_gpt.data.manifest import sha256
 from elastic_gpt.errors import UserError
 from elastic_gpt.run.generations import Generations
 from elastic_gpt.run.snapshots import Snapshots
-from elastic_gpt.storage import Folder
+from elastic_gpt.storage import Folder, redact
 
 FORMAT = 1
 HELD_OUT_CHARACTERS = 2_000_000
@@ -28,6 +30,22 @@ class Description:
     data_fingerprint: str
     train_tokens: int
     created: float = field(default_factory=time.time)
+
+    @classmethod
+    def of(cls, config: Config, data: str, dataset: Dataset) -> "Description":
+        if len(dataset.train) <= config.model.context:
+            raise UserError(
+                f"{redact(data)} has {len(dataset.train)} training tokens, too few for one "
+                f"sequence of --model.context {config.model.context}; add text or shorten it"
+            )
+        return cls(
+            options=config.flat() | {"init_from": config.init_from and redact(config.init_from)},
+            vocab_size=dataset.vocab_size,
+            tokenizer_sha256=sha256(dataset.tokenizer_json),
+            data_url=redact(data),
+            data_fingerprint=dataset.fingerprint,
+            train_tokens=len(dataset.train),
+        )
 
     @property
     def config(self) -> Config:
@@ -88,6 +106,20 @@ class Run:
             raise UserError(
                 f"{self}/run.json is missing or damaged; restore it, or choose another --out"
             ) from None
+
+    def check_accepts(self, wanted: Description) -> None:
+        """Raise unless `wanted` can resume this run, or be created here."""
+        if existing := self.read_description():
+            if differences := existing.differences(wanted):
+                raise UserError(
+                    f"cannot resume {self}: {'; '.join(differences)}. "
+                    "Use the run's settings, or choose another --out"
+                )
+        elif (
+            "tokenizer.json" in self.folder.names()
+            and sha256(self.tokenizer_json()) != wanted.tokenizer_sha256
+        ):
+            raise UserError(f"{self} is not a run, but has a tokenizer.json; choose another --out")
 
     def create(self, description: Description, tokenizer: bytes, held_out: Iterable[str]) -> None:
         self.folder.publish("tokenizer.json", tokenizer)

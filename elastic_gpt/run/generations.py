@@ -11,7 +11,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from elastic_gpt.errors import Error
 from elastic_gpt.storage import Folder
@@ -21,7 +21,7 @@ HEARTBEAT_INTERVAL_S = 1.0
 Record = dict[str, Any]
 Request = Literal["stop", "hand-over"]
 # How a generation ended, most telling first: workers may record different views of one end.
-OUTCOMES = ("finished", "stopped", "failed", "signalled", "interrupted")
+Outcome = Literal["finished", "stopped", "failed", "signalled", "interrupted"]
 
 
 class Replaced(Error):
@@ -44,13 +44,14 @@ class Generation:
         return next(iter(self.heartbeats()), {})
 
     def end(self) -> Record | None:
-        return min(self._records("end-"), key=lambda e: OUTCOMES.index(e["outcome"]), default=None)
+        order = get_args(Outcome)
+        return min(self._records("end-"), key=lambda end: order.index(end["outcome"]), default=None)
 
     def beat(self, rank: int, news: Record) -> None:
         record = {**news, "time": time.time()}
         self.folder.publish_json(f"heartbeat-{rank}.json", record, durable=False)
 
-    def record_end(self, rank: int, outcome: str, cause: str, step: int | None) -> None:
+    def record_end(self, rank: int, outcome: Outcome, cause: str, step: int | None) -> None:
         record = {"outcome": outcome, "cause": cause, "step": step, "time": time.time()}
         self.folder.publish_json(f"end-{rank}.json", record)
 

@@ -11,12 +11,12 @@ from elastic_gpt.run.succession import QUIET_S
 # Stock etcd takes about 45 s to form a group again after a node is lost.
 LONGEST_REGROUPING_S = 90.0
 
-State = Literal["running", "stopped", "finished", "failed"]
+RunState = Literal["running", "stopped", "finished", "failed"]
 
 
 @dataclass(frozen=True)
 class Status:
-    state: State
+    state: RunState
     cause: str | None  # why the latest generation ended, if it has
     step: int
     generation: int
@@ -57,7 +57,7 @@ def read_status(run: Run) -> Status:
     )
 
 
-def _state(start: Record, beat: Record, end: Record | None, now: float) -> State:
+def _state(start: Record, beat: Record, end: Record | None, now: float) -> RunState:
     if end and end["outcome"] in ("finished", "stopped", "failed"):
         return end["outcome"]
     last_sign = max(record.get("time", 0) for record in (start, beat, end or {}))

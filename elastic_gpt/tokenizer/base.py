@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 
@@ -57,10 +56,3 @@ class Tokenizer(ABC):
     def decode(self, ids: Iterable[int]) -> str:
         """The text that ids stand for, with U+FFFD for bytes that form no character."""
         return self.decode_bytes(ids).decode(errors="replace")
-
-
-def available_cores() -> int:
-    """The cores that this process may use, which a scheduler can make fewer than the machine's."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -8,8 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from elastic_gpt.errors import UserError
+from elastic_gpt.machine import available_cores
 from elastic_gpt.tokenizer import _bpe, json_format
-from elastic_gpt.tokenizer.base import Tokenizer, available_cores
+from elastic_gpt.tokenizer.base import Tokenizer
 from elastic_gpt.tokenizer.reference import Merge, token_bytes
 
 MIN_VOCAB_SIZE = 256 + len(json_format.SPECIAL_TOKENS)

@@ -1,13 +1,9 @@
 """Finds the tokenizer that `--tokenizer` names."""
 
-import os
-import re
-
-from elastic_gpt import storage
-from elastic_gpt.errors import UserError, warn
+from elastic_gpt import hub, storage
+from elastic_gpt.errors import StorageError, UserError, warn
 from elastic_gpt.tokenizer.base import Tokenizer
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _PROBE = "A  b\né ж 日 🙂"
 
 
@@ -43,16 +39,9 @@ def _read(url: str) -> bytes | None:
 
 def _read_from_hub(name: str) -> bytes:
     fix = "name a tokenizer.json, a folder that has one, or a model such as openai-community/gpt2"
-    is_path = name.endswith(".json") or os.path.isdir(name.partition("/")[0])
-    if is_path or not _HUB_NAME.fullmatch(name):
+    if not hub.may_name_a_model(name):
         raise UserError(f"there is no tokenizer at {storage.redact(name)}; {fix}")
-    from huggingface_hub import hf_hub_download  # comes with tokenizers
-
     try:
-        with open(hf_hub_download(name, "tokenizer.json"), "rb") as file:
-            return file.read()
-    except Exception as error:  # its exceptions follow its HTTP library, which has changed
-        cause = storage.redact(str(error).strip().partition("\n")[0])
-        raise UserError(
-            f"{name} is no file, and the Hub did not supply it ({cause}); {fix}"
-        ) from None
+        return hub.download(name, "tokenizer.json").read_bytes()
+    except StorageError as error:
+        raise UserError(f"{name} is no file, and {error}; {fix}") from None

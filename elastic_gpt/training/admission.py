@@ -1,7 +1,6 @@
 """The checks before step 1, which leave the run untouched, and then the start of a generation."""
 
 import dataclasses
-import hashlib
 import secrets
 import socket
 import time
@@ -14,7 +13,6 @@ from elastic_gpt.data.dataset import Dataset
 from elastic_gpt.errors import StorageError, UserError
 from elastic_gpt.run import succession
 from elastic_gpt.run.folder import HELD_OUT_CHARACTERS, Description, Run
-from elastic_gpt.storage import redact
 from elastic_gpt.tokenizer import Tokenizer
 from elastic_gpt.training.device import Device
 from elastic_gpt.training.ending import Interrupted
@@ -43,8 +41,8 @@ def admit(run: Run, data: str, config: Config, world: World, device: Device, job
             require_wandb()
         dataset = Dataset.open(data)
         config = dataclasses.replace(config, model=settle_model(run, config, dataset))
-        description = _describe(data, config, dataset)
-        _check_against_run(run, description, dataset)
+        description = Description.of(config, data, dataset)
+        run.check_accepts(description)
         facts = _facts(config, dataset, device)
     except (UserError, StorageError) as error:
         mistake = str(error)
@@ -72,37 +70,10 @@ def admit(run: Run, data: str, config: Config, world: World, device: Device, job
         generation = succession.begin(run, succession.wait_for_turn(run, job), record)
         if run.read_description() is None:
             run.create(description, dataset.tokenizer_json, _held_out_text(dataset))
-        _check_against_run(run, description, dataset)  # another job may have created it meanwhile
+        run.check_accepts(description)  # another job may have created it meanwhile
         return generation.number
 
     return Admitted(config, dataset, world.decide(begin), hosts)
-
-
-def _describe(data: str, config: Config, dataset: Dataset) -> Description:
-    if len(dataset.train) <= config.model.context:
-        raise UserError(
-            f"{redact(data)} has {len(dataset.train)} training tokens, too few for one sequence of "
-            f"--model.context {config.model.context}; add text or shorten the context"
-        )
-    return Description(
-        options=config.flat() | {"init_from": config.init_from and redact(config.init_from)},
-        vocab_size=dataset.vocab_size,
-        tokenizer_sha256=hashlib.sha256(dataset.tokenizer_json).hexdigest(),
-        data_url=redact(data),
-        data_fingerprint=dataset.fingerprint,
-        train_tokens=len(dataset.train),
-    )
-
-
-def _check_against_run(run: Run, wanted: Description, dataset: Dataset) -> None:
-    if existing := run.read_description():
-        if differences := existing.differences(wanted):
-            raise UserError(
-                f"cannot resume {run}: {'; '.join(differences)}. "
-                "Use the run's settings, or choose another --out"
-            )
-    elif "tokenizer.json" in run.folder.names() and run.tokenizer_json() != dataset.tokenizer_json:
-        raise UserError(f"{run} is not a run, but holds a tokenizer.json; choose another --out")
 
 
 def _facts(config: Config, dataset: Dataset, device: Device) -> dict[str, Any]:

@@ -10,14 +10,14 @@ from torch import Tensor
 from elastic_gpt.training.device import Device
 
 
-class Tokens(Protocol):
+class TokenSource(Protocol):
     def __len__(self) -> int: ...
 
     def read(self, start: int, count: int) -> np.ndarray: ...
 
 
 def read_batch(
-    tokens: Tokens, starts: Iterable[int], length: int, device: Device
+    tokens: TokenSource, starts: Iterable[int], length: int, device: Device
 ) -> tuple[Tensor, Tensor]:
     """Inputs and targets, (B, T) each. With no starts, one row that the caller must weigh at 0."""
     rows = np.stack([tokens.read(start, length + 1) for start in list(starts) or [0]])

@@ -3,8 +3,6 @@
 import contextlib
 import ctypes
 import os
-import resource
-import sys
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +10,7 @@ from torch import Tensor
 
 from elastic_gpt.config import Config
 from elastic_gpt.errors import UserError, warn
+from elastic_gpt.machine import peak_resident_bytes
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
@@ -65,8 +64,7 @@ class Device:
     def peak_memory_bytes(self) -> int:
         if self.is_gpu:
             return torch.cuda.max_memory_allocated(self.place)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return peak if sys.platform == "darwin" else peak * 1024
+        return peak_resident_bytes()
 
 
 def has_native_bf16(device: torch.device) -> bool:

@@ -2,14 +2,11 @@
 
 import traceback
 from dataclasses import dataclass
-from typing import Literal
 
 from elastic_gpt.errors import Error
-from elastic_gpt.run.generations import Replaced
-from elastic_gpt.storage import redact
+from elastic_gpt.run.generations import Outcome, Replaced
+from elastic_gpt.storage import first_line, redact
 from elastic_gpt.training.world import is_link_error
-
-Outcome = Literal["finished", "stopped", "failed", "signalled", "interrupted"]
 
 
 class Interrupted(Error):
@@ -34,7 +31,3 @@ class Ending:
             return cls("failed", str(error), exit_code=error.exit_code)
         trace = redact("".join(traceback.format_exception(error)))
         return cls("failed", f"{type(error).__name__}: {first_line(error)}", details=trace)
-
-
-def first_line(error: Exception) -> str:
-    return redact(str(error).strip().partition("\n")[0])[:300]

@@ -8,7 +8,7 @@ import torch
 
 from elastic_gpt.model.generation import generate
 from elastic_gpt.tokenizer import Tokenizer
-from elastic_gpt.training.batches import Tokens, read_batch
+from elastic_gpt.training.batches import TokenSource, read_batch
 from elastic_gpt.training.parallel.base import Parallel
 from elastic_gpt.training.pulse import PATIENCE_S, Pulse
 
@@ -19,7 +19,7 @@ class Evaluator:
     """Every rank must make the same calls."""
 
     def __init__(
-        self, parallel: Parallel, held_out: Tokens, tokenizer: Tokenizer, pulse: Pulse
+        self, parallel: Parallel, held_out: TokenSource, tokenizer: Tokenizer, pulse: Pulse
     ) -> None:
         self._parallel = parallel
         self._config = parallel.config

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 import socket
 import sys
 import time
@@ -10,6 +11,9 @@ from dataclasses import dataclass
 import psutil
 
 from elastic_gpt.rendezvous.regroup import Regrouper, backend_name, find_regrouper
+
+# Each of these makes all workers stop at one step, and save it.
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class Progress:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Progress":
         plans = (Plan(**plan | {"budget": Budget(**plan["budget"])}) for plan in stored["plans"])
-        return cls(**stored | {"plans": tuple(plans)})
+        return dataclasses.replace(cls(**stored), plans=tuple(plans))
 
     @property
     def budget(self) -> Budget:

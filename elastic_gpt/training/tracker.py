@@ -8,11 +8,11 @@ import threading
 from collections import deque
 from typing import Any
 
-from elastic_gpt.data.cache import cache_folder
 from elastic_gpt.errors import UserError, warn
+from elastic_gpt.machine import cache_folder
 from elastic_gpt.run.folder import Run
 from elastic_gpt.run.generations import Record
-from elastic_gpt.storage import redact
+from elastic_gpt.storage import first_line
 
 CLOSE_TIMEOUT_S = 4.0  # out of the 30 s that torchrun gives a worker to save and leave
 MOST_PENDING_EVENTS = 20_000
@@ -53,7 +53,7 @@ class Tracker:
             failed = self._forward(tracked)
             tracked.finish(exit_code=int(failed))
         except BaseException as error:  # wandb raises SystemExit and KeyboardInterrupt too
-            cause = redact(str(error).strip().partition("\n")[0])
+            cause = first_line(error)
             warn(f"Weights & Biases is off until the next restart, training goes on: {cause}")
 
     def _open(self) -> Any:

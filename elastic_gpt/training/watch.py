@@ -15,11 +15,10 @@ from typing import Any
 
 from elastic_gpt.config import Config
 from elastic_gpt.training.ending import Ending
-from elastic_gpt.training.launcher import Launcher
+from elastic_gpt.training.launcher import SIGNALS, Launcher
 from elastic_gpt.training.mesh import Mesh, Peer
 from elastic_gpt.training.pulse import Pulse
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 BEAT_S = 0.2
 # Once the group is ending anyway, this much silence is reason enough not to wait for a peer.
 QUIET_S = 1.5

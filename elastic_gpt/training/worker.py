@@ -11,13 +11,13 @@ from elastic_gpt.errors import UserError, warn
 from elastic_gpt.model.gpt import GPT
 from elastic_gpt.run import succession
 from elastic_gpt.run.folder import Run
-from elastic_gpt.storage import redact
+from elastic_gpt.storage import first_line, redact
 from elastic_gpt.tokenizer import Tokenizer
 from elastic_gpt.training.admission import admit
 from elastic_gpt.training.console import open_console
 from elastic_gpt.training.departure import Departure
 from elastic_gpt.training.device import Device, is_out_of_memory, share_cores
-from elastic_gpt.training.ending import Ending, Interrupted, first_line
+from elastic_gpt.training.ending import Ending, Interrupted
 from elastic_gpt.training.evaluation import Evaluator
 from elastic_gpt.training.journal import Journal
 from elastic_gpt.training.launcher import Launcher

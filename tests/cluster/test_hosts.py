@@ -5,7 +5,7 @@ import sys
 import psutil
 
 from elastic_gpt.cluster.hosts import Network
-from elastic_gpt.cluster.nodes import wait_for
+from elastic_gpt.cluster.waiting import wait_for
 
 CONNECT = "import socket, sys; socket.create_connection((sys.argv[1], sys.argv[2]), timeout=0.5)"
 

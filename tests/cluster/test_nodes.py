@@ -1,7 +1,8 @@
 import psutil
 import pytest
 
-from elastic_gpt.cluster.nodes import Node, wait_for
+from elastic_gpt.cluster.nodes import Node
+from elastic_gpt.cluster.waiting import wait_for
 
 SLEEPERS = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--no-python"]
 SLEEPERS += ["sh", "-c", "sleep 600 & echo up $GREETING; wait"]

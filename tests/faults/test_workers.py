@@ -41,6 +41,7 @@ def test_a_bug_ends_the_job_with_its_cause_and_the_steps_saved(story_data, tmp_p
     output = train(story_data, tmp_path, small(steps=9), workers=2, faults=bug, code=1)
     final = status(tmp_path)
     assert (final.state, final.cause, final.snapshot_step) == ("failed", "RuntimeError: a bug", 3)
+    assert "RuntimeError: a bug" in output.partition("Root Cause")[2]  # torchrun's last words
     assert "--max-restarts" in output  # the warning that this backend cannot regroup
 
 

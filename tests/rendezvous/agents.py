@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from benchmarks.regroup import SimulatedAgent
-from elastic_gpt.cluster.nodes import wait_for
+from elastic_gpt.cluster.waiting import wait_for
 from elastic_gpt.rendezvous.client import Client
 from elastic_gpt.rendezvous.options import Options
 

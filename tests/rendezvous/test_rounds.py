@@ -7,12 +7,12 @@ from collections import defaultdict
 import pytest
 
 from benchmarks.regroup import measure, wait_for_group
-from elastic_gpt.cluster.nodes import wait_for
+from elastic_gpt.cluster.waiting import wait_for
 from elastic_gpt.errors import Error
 from elastic_gpt.rendezvous.client import Client
 from elastic_gpt.rendezvous.member import Member
 from elastic_gpt.rendezvous.options import Options
-from elastic_gpt.rendezvous.records import Record, Seat, State
+from elastic_gpt.rendezvous.records import Phase, Record, Seat
 from elastic_gpt.rendezvous.roster import Roster
 from tests.rendezvous.agents import call, keys
 
@@ -101,7 +101,7 @@ def test_a_newcomer_does_not_take_an_earlier_jobs_end_for_its_own(etcd, agents):
     quick, slow = (agents.start(etcd.endpoint, nodes=(2, 2)) for _ in range(2))
     wait_for_group([quick, slow])
     finish(quick)
-    wait_for(lambda: slow.record.state is State.DONE, "the news to spread")
+    wait_for(lambda: slow.record.state is Phase.DONE, "the news to spread")
     newcomer = agents.start(etcd.endpoint)
     agents.say("waiting for an earlier job with this id to end")
     finish(slow)

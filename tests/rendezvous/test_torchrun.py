@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from elastic_gpt.cluster.etcd import Etcd
-from elastic_gpt.cluster.nodes import wait_for
+from elastic_gpt.cluster.waiting import wait_for
 from elastic_gpt.rendezvous.client import Client
 from elastic_gpt.rendezvous.options import Options
 from elastic_gpt.rendezvous.records import Record, Seat

@@ -99,5 +99,5 @@ def test_loading_from_a_file_a_folder_a_url_or_the_hub(tmp_path, monkeypatch):
         assert load_tokenizer(str(name)).to_json() == data
     with pytest.raises(UserError, match="there is no tokenizer at"):
         load_tokenizer(str(tmp_path / "missing"))
-    with pytest.raises(UserError, match="the Hub did not supply it"):
+    with pytest.raises(UserError, match="Hub did not supply its tokenizer"):
         load_tokenizer("someone/else")

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from elastic_gpt.cluster.doctor.finding import Finding
-from elastic_gpt.cluster.launch.plan import Plan, in_our_words
+from elastic_gpt.cluster.launch.plan import LaunchPlan, in_our_words
 from elastic_gpt.config import Config
 
 Report = dict[str, Any]  # see probe.py
@@ -24,7 +24,7 @@ _PROBE = "elastic_gpt.cluster.doctor.probe"
 
 
 def check_links(
-    plan: Plan, config: Config, out: str, parameters: int, timeout_s: float
+    plan: LaunchPlan, config: Config, out: str, parameters: int, timeout_s: float
 ) -> Iterator[Finding]:
     report, output = _run_probe(plan, config, out, timeout_s)
     nodes = plan.cluster.max_nodes
@@ -85,7 +85,7 @@ def judge_link(config: Config, parameters: int, nodes: int, report: Report) -> F
     return Finding("warn", "link", f"too slow for another node to pay\n{detail}", fix)
 
 
-def _run_probe(plan: Plan, config: Config, out: str, timeout_s: float) -> tuple[Report, str]:
+def _run_probe(plan: LaunchPlan, config: Config, out: str, timeout_s: float) -> tuple[Report, str]:
     """As much of the report as was written in time, and the job's output."""
     plan = dataclasses.replace(plan, job=f"doctor-{plan.job}")  # never a member of the real job
     with tempfile.TemporaryDirectory() as folder:

@@ -16,6 +16,7 @@ import torch
 from elastic_gpt.cluster.doctor.finding import Finding, gib
 from elastic_gpt.cluster.doctor.memory import Room
 from elastic_gpt.config import Config
+from elastic_gpt.storage import first_line
 from elastic_gpt.training.device import has_native_bf16
 
 LEAST_SHARED_BYTES = 2**29  # Docker's default of 64 MiB is too little for NCCL
@@ -112,8 +113,8 @@ def _check_gpu(gpu: torch.device) -> Finding:
         right = bool((ones @ ones == 256).all())
         free, total = torch.cuda.mem_get_info(gpu)
     except RuntimeError as error:
-        cause = str(error).partition("\n")[0]
-        return Finding("fail", name, f"{card}: {cause}", "install a torch built for this GPU")
+        detail = f"{card}: {first_line(error)}"
+        return Finding("fail", name, detail, "install a torch built for this GPU")
     if not right:
         return Finding("fail", name, f"{card} multiplies wrongly", "use another machine")
     detail = f"{card}, {gib(free)} free of {gib(total)}"

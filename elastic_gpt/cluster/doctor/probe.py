@@ -17,11 +17,10 @@ from elastic_gpt.cluster.doctor.machine import versions
 from elastic_gpt.cluster.waiting import WaitTimeout, wait_for
 from elastic_gpt.config import Config
 from elastic_gpt.errors import StorageError
-from elastic_gpt.storage import Folder
+from elastic_gpt.storage import Folder, first_line
 from elastic_gpt.training.admission import PROBE_TIMEOUT_S
 from elastic_gpt.training.departure import exit_now
 from elastic_gpt.training.device import Device
-from elastic_gpt.training.ending import first_line
 from elastic_gpt.training.launcher import Launcher
 from elastic_gpt.training.world import World, open_store
 

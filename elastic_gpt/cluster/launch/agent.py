@@ -10,21 +10,22 @@ from typing import Any
 
 import psutil
 
-from elastic_gpt.cluster.launch.plan import SHUTDOWN_TIMEOUT_S, SIGNALS
+from elastic_gpt.cluster.launch.plan import SHUTDOWN_TIMEOUT_S
 from elastic_gpt.cluster.waiting import WaitTimeout, wait_for
+from elastic_gpt.training.launcher import SIGNALS
 
 _PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
 _POLL_S = 0.1
 
 
-def run_agent(command: Sequence[str], variables: Mapping[str, str], seat: int) -> int:
+def run_agent(command: Sequence[str], variables: Mapping[str, str], lock: int) -> int:
     """torchrun's exit code, or 128 plus the signal that ended it. Call from the main thread."""
     prctl = getattr(ctypes.CDLL(None), "prctl", None)
     with _noting_signals() as received:
         agent = subprocess.Popen(
             command,
             env={**os.environ, **variables},
-            pass_fds=[seat],
+            pass_fds=[lock],
             # A second signal cuts torchrun's shutdown short, so Ctrl-C must reach it only through
             # us. Out of our process group, it needs to be told if we are killed.
             start_new_session=True,

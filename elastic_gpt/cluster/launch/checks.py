@@ -1,7 +1,6 @@
 """What can be known before torchrun starts, so that a mistake fails once and disturbs no peer."""
 
 import dataclasses
-import hashlib
 import secrets
 
 from elastic_gpt.cluster.launch.plan import in_our_words
@@ -11,7 +10,6 @@ from elastic_gpt.errors import StorageError, UserError
 from elastic_gpt.run import succession
 from elastic_gpt.run.folder import Description, Run
 from elastic_gpt.run.status import read_status
-from elastic_gpt.storage import redact
 from elastic_gpt.training.schedule import Progress
 from elastic_gpt.training.tracker import require_wandb
 
@@ -28,26 +26,11 @@ def check_request(run: Run, data: str, config: Config) -> Description:
         from elastic_gpt.training.origin import settle_model  # imports torch
 
         config = dataclasses.replace(config, model=settle_model(run, config, dataset))
-    if len(dataset.train) <= config.model.context:
-        raise UserError(
-            f"--model.context {config.model.context} is too long for the {len(dataset.train)} "
-            f"training tokens of {redact(data)}; add text or shorten the context"
-        )
-    tokenizer = hashlib.sha256(dataset.tokenizer_json).hexdigest()
-    wanted = Description(
-        config.flat(),
-        dataset.vocab_size,
-        tokenizer,
-        redact(data),
-        dataset.fingerprint,
-        len(dataset.train),
-    )
+    wanted = Description.of(config, data, dataset)
     try:
-        existing = run.read_description()
+        run.check_accepts(wanted)
     except StorageError as error:
         raise UserError(f"{error}; check --out and this node's credentials") from None
-    if existing and (differences := "; ".join(existing.differences(wanted))):
-        raise UserError(f"cannot resume {run}: {differences}. Use its settings, or another --out")
     return wanted
 
 

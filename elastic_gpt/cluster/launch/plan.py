@@ -5,7 +5,6 @@ import ipaddress
 import os
 import re
 import shlex
-import signal
 import socket
 import sys
 from collections.abc import Mapping, Sequence
@@ -14,13 +13,14 @@ from dataclasses import dataclass, field
 
 from elastic_gpt.config import Config
 from elastic_gpt.errors import UserError
+from elastic_gpt.machine import available_cores
 from elastic_gpt.rendezvous.client import Client
 from elastic_gpt.rendezvous.network import Listener, interface_of
 from elastic_gpt.rendezvous.options import Options
 from elastic_gpt.rendezvous.roster import Roster
 from elastic_gpt.storage import Folder, redact
+from elastic_gpt.training.launcher import SIGNALS
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 SHUTDOWN_TIMEOUT_S = 300  # for the last snapshot; torchrun's own limit is 30 s
 LOOPBACK = "127.0.0.1"
 _QUIETLY = "elastic_gpt.cluster.launch.quietly"
@@ -58,7 +58,7 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     cluster: Cluster
     job: str
     workers: int
@@ -89,7 +89,7 @@ class Plan:
             # NCCL reads a bare name as a prefix, so that eth1 would match eth10.
             wanted |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
         if self.workers > 1:  # torchrun would give each worker one thread
-            wanted["OMP_NUM_THREADS"] = str(max(1, _cores() // self.workers))
+            wanted["OMP_NUM_THREADS"] = str(max(1, available_cores() // self.workers))
         return {name: value for name, value in wanted.items() if name not in os.environ}
 
     def shell_line(self, module: str, arguments: Sequence[str]) -> str:
@@ -99,11 +99,11 @@ class Plan:
         return " ".join([*settings, shlex.join(words)])
 
 
-def make_plan(cluster: Cluster, config: Config, out: str, restarts: int = 0) -> Plan:
+def make_plan(cluster: Cluster, config: Config, out: str, restarts: int = 0) -> LaunchPlan:
     """With etcd, this also makes sure that it answers."""
     address = _address_towards_etcd(cluster) if cluster.etcd else LOOPBACK
     job = cluster.job or _job_id(out, alone=not cluster.etcd)
-    return Plan(cluster, job, count_workers(cluster, config), address, restarts)
+    return LaunchPlan(cluster, job, count_workers(cluster, config), address, restarts)
 
 
 def count_workers(cluster: Cluster, config: Config) -> int:
@@ -150,7 +150,3 @@ def _address_towards_etcd(cluster: Cluster) -> str | None:
     except UserError as error:
         raise UserError(in_our_words(str(error))) from None
     return None if ipaddress.ip_address(address).is_loopback and not cluster.address else address
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

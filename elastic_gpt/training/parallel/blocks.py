@@ -7,7 +7,6 @@ gradients still leave the model block by block, for the all-reduce to overlap.
 import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,8 +14,9 @@ from torch import Tensor
 
 from elastic_gpt.config import Config
 from elastic_gpt.errors import warn
+from elastic_gpt.machine import cache_folder
 from elastic_gpt.model.gpt import GPT, Block
-from elastic_gpt.training.ending import first_line
+from elastic_gpt.storage import first_line
 
 Forward = Callable[..., Tensor]
 
@@ -42,8 +42,8 @@ def _while_training(forward: Forward, block: Any, *arguments: Any) -> Tensor:
 class _Compiled:
     def __init__(self, forward: Forward) -> None:
         # torch's own choice is a temporary folder, which a machine that reboots has lost.
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache / "elastic-gpt" / "compiled"))
+        if "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder("compiled"))
         self._eager = forward
         self._compiled: Forward | None = torch.compile(forward)
 

@@ -11,7 +11,7 @@ _MODULES = ("torch.distributed.run", "torch.distributed.launch")
 
 
 @dataclass(frozen=True)
-class Launcher:
+class Agent:
     process: psutil.Process
     arguments: Namespace
 
@@ -28,7 +28,7 @@ def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def find_launcher() -> Launcher | None:
+def find_agent() -> Agent | None:
     """The nearest torchrun above this process, or None if its command line cannot be read.
 
     torchrun tells its workers neither the backend nor the endpoint. Its own parser reads them here,
@@ -44,7 +44,7 @@ def find_launcher() -> Launcher | None:
         if words is not None:
             from torch.distributed.run import get_args_parser
 
-            return Launcher(process, get_args_parser().parse_known_args(words)[0])
+            return Agent(process, get_args_parser().parse_known_args(words)[0])
     return None
 
 

@@ -10,16 +10,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
-from elastic_gpt.cluster.launch.plan import Plan
+from elastic_gpt.cluster.launch.plan import LaunchPlan
 from elastic_gpt.cluster.waiting import wait_for
-from elastic_gpt.data.cache import cache_folder
 from elastic_gpt.errors import UserError
+from elastic_gpt.machine import cache_folder
 
 
-class Seat:
+class LaunchLock:
     """A lock that the kernel holds for us, so that neither a kill nor a reboot leaves it stale."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: LaunchPlan) -> None:
         # A home folder may be shared between nodes, and containers may share a host name.
         name = quote(f"{plan.job}-{socket.gethostname()}-{plan.address or 'local'}", safe="")
         self._path = cache_folder("launch") / f"{name}.lock"
@@ -39,11 +39,11 @@ class Seat:
             yield file.fileno()
 
     def holder(self) -> str:
-        """The id of the process that took the seat last."""
+        """The id of the process that took the lock last."""
         return self._path.read_text()
 
     def detach(self, arguments: Sequence[str], log: Path) -> int:
-        """Run `launch ARGUMENTS` in a session of its own, and return once it has the seat."""
+        """Run `launch ARGUMENTS` in a session of its own, and return once it has the lock."""
         try:
             log.parent.mkdir(parents=True, exist_ok=True)
             output = log.open("ab")
