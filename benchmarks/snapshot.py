@@ -54,7 +54,7 @@ def saving(preset: str, out: str) -> Row:
     device = state.parallel.device
     source = torch.ones(size // 4, device=device.place)
     began = time.perf_counter()
-    target = torch.empty(size // 4, pin_memory=device.is_gpu).copy_(source)
+    target = device.host_buffer(size // 4).copy_(source)
     first_copy_s, copies = time.perf_counter() - began, []
     for _ in range(REPEATS):
         copies.append(timed(lambda: target.copy_(source)))

@@ -3,13 +3,14 @@
 import contextlib
 import ctypes
 import os
+import weakref
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from elastic_gpt.config import Config
-from elastic_gpt.errors import UserError, warn
+from elastic_gpt.errors import Error, UserError, warn
 from elastic_gpt.machine import peak_resident_bytes
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
@@ -55,6 +56,16 @@ class Device:
         if self.is_gpu:
             torch.cuda.current_stream(self.place).synchronize()
 
+    def host_buffer(self, elements: int) -> Tensor:
+        """Memory that this device can copy to at full speed."""
+        buffer = torch.empty(elements)
+        if self.is_gpu:  # pin_memory=True would round the size up to a power of two
+            runtime = torch.cuda.cudart()
+            if code := int(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)):
+                raise Error(f"cannot pin {buffer.nbytes:,} bytes of memory (CUDA error {code})")
+            weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.data_ptr())
+        return buffer
+
     def seed_dropout(self, seed: int) -> None:
         if self.is_gpu:
             torch.cuda.default_generators[self.place.index].manual_seed(seed)
@@ -65,6 +76,27 @@ class Device:
         if self.is_gpu:
             return torch.cuda.max_memory_allocated(self.place)
         return peak_resident_bytes()
+
+
+class SideStream:
+    """A way to read a GPU's memory while its main stream waits for a peer that is gone."""
+
+    def __init__(self, place: torch.device) -> None:
+        self._place = place
+        # torch deals streams out in turn from a pool of 32, so asking for one each time would
+        # sooner or later yield NCCL's. Those of high priority come from another pool.
+        self._stream = torch.cuda.Stream(place, priority=-1)
+        self._mark = torch.cuda.Event()
+
+    def mark(self) -> None:
+        """Note how far the main stream has been filled."""
+        self._mark.record()
+
+    def after_the_mark(self) -> contextlib.AbstractContextManager[object]:
+        """Any thread may work inside."""
+        torch.cuda.set_device(self._place)  # a new thread is on GPU 0, which is another worker's
+        self._stream.wait_event(self._mark)
+        return torch.cuda.stream(self._stream)
 
 
 def has_native_bf16(device: torch.device) -> bool:

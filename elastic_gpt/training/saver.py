@@ -7,8 +7,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 
-import torch
-
 from elastic_gpt.config import Interval
 from elastic_gpt.errors import Error, StorageError, warn
 from elastic_gpt.run.folder import Run
@@ -93,15 +91,17 @@ class Saver:
         """Copy the state to host memory that is kept for the purpose: the loop's only stall."""
         device = self._state.parallel.device
         held = [self._state.held(group) for group in GROUPS]
-        self._staged = self._staged or [
-            {name: torch.empty(t.shape, pin_memory=device.is_gpu) for name, t in tensors.items()}
-            for tensors in held
-        ]
+        self._staged = self._staged or [self._room_for(tensors) for tensors in held]
         for copies, tensors in zip(self._staged, held, strict=True):
             for name, tensor in tensors.items():
                 copies[name].copy_(tensor, non_blocking=True)
         device.wait()
         return [[(name, t.numpy()) for name, t in copies.items()] for copies in self._staged]
+
+    def _room_for(self, tensors: Named) -> Named:
+        sizes = [tensor.numel() for tensor in tensors.values()]
+        pieces = iter(self._state.parallel.device.host_buffer(sum(sizes)).split(sizes))
+        return {name: next(pieces).view(tensor.shape) for name, tensor in tensors.items()}
 
     def _write_staged(self, progress: Progress, weights: Tensors, optimizer: Tensors) -> None:
         try:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from elastic_gpt.run.snapshots import GROUPS, Damaged, Group, Snapshot
+from elastic_gpt.training.device import SideStream
 from elastic_gpt.training.optimizer import Named, Optimizer
 from elastic_gpt.training.parallel.base import Parallel
 from elastic_gpt.training.schedule import Progress
@@ -21,15 +22,15 @@ class State:
         self._device = parallel.device
         self._optimizer = Optimizer(parallel.config.optimizer, parallel.weights(), self._device)
         self._lock = threading.Lock()
-        self._updated = torch.cuda.Event() if self._device.is_gpu else None
+        self._side_stream = SideStream(self._device.place) if self._device.is_gpu else None
 
     def commit(self, progress: Progress, gradients: Named | None, rate: float) -> None:
         """The one place where the state changes. Without gradients, only the counters do."""
         self._lock.acquire()
         if gradients is not None:
             self._optimizer.update(self.parallel.weights(), gradients, self.progress.step, rate)
-            if self._updated:
-                self._updated.record()
+            if self._side_stream:
+                self._side_stream.mark()
         self.progress = progress
         self._lock.release()  # not after an exception: a half-made update must never be saved
 
@@ -70,9 +71,7 @@ class State:
         self.progress = Progress.from_json(snapshot.progress)
 
     def _beside_the_step(self) -> contextlib.AbstractContextManager[object]:
-        """A stream that waits for the last update, but not for an all-reduce stuck behind it."""
-        if self._updated is None or self.parallel.sharded:
+        """Wait for the last update, but not for an all-reduce that is stuck behind it."""
+        if self._side_stream is None or self.parallel.sharded:
             return contextlib.nullcontext()
-        stream = torch.cuda.Stream(self._device.place)
-        stream.wait_event(self._updated)
-        return torch.cuda.stream(stream)
+        return self._side_stream.after_the_mark()

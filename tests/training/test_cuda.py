@@ -45,7 +45,10 @@ def test_a_rescue_does_not_wait_for_a_busy_stream(story_data, tmp_path):
     saver = Saver(trainer.state, run, run.generations.claim(1, {}))
     trainer.train_to(2)
     expected = trainer.weights_sha256()
-    torch.cuda._sleep(30 * 10**9)  # cycles: stands in for an all-reduce with a lost peer
+    # An all-reduce with a lost peer: on a stream from torch's pool, with the main one behind it.
+    with torch.cuda.stream(stuck := torch.cuda.Stream()):
+        torch.cuda._sleep(30 * 10**9)  # cycles
+    torch.cuda.current_stream().wait_stream(stuck)
     saver.freeze()
     saver.rescue()
     assert not torch.cuda.current_stream().query()
