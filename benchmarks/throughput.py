@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from benchmarks import learning, peer, report, rig
+from benchmarks import learning, peer, profile, report, rig
 from benchmarks.workers import Row, measure, on_test_hosts
 from elastic_gpt.cli.training_flags import read_preset
 from elastic_gpt.cluster.hosts import namespaces_allowed
 from elastic_gpt.data.prepare import prepare
 from elastic_gpt.model.gpt import GPT
 
-PARTS = ("tiny", "base", "link", "exact", "learning")
+PARTS = ("tiny", "base", "profile", "link", "exact", "learning")
 REFERENCE_STEPS = 800
 QUICK = {"schedule.shape": "cooldown", "schedule.warmup_steps": 20}
 RECIPES = {"muon": (8e-3,), "adamw": (2e-3, 4e-3, 8e-3)}
@@ -46,9 +46,12 @@ def speed_table(title: str, rows: dict[str, Row], against: str = "peer") -> None
     report.print_table(title, header, [[name, *cells(row)] for name, row in rows.items()])
 
 
+def batch_for(preset: str) -> int:
+    return read_preset(preset).batch if preset == "tiny" or torch.cuda.is_available() else 2
+
+
 def one_worker(preset: str, arguments: argparse.Namespace) -> Row:
-    batch = read_preset(preset).batch if preset == "tiny" or torch.cuda.is_available() else 2
-    rows = {}
+    batch, rows = batch_for(preset), {}
     for mode in ("eager", "compiled") if arguments.compile else ("eager",):
         options = {"batch": batch, "global_batch": batch, "compile": mode == "compiled"}
         for name, function in (("peer", peer.peer_speed), ("ours", rig.our_speed)):
@@ -56,6 +59,28 @@ def one_worker(preset: str, arguments: argparse.Namespace) -> Row:
                 function, 1, preset=preset, options=options, seconds=arguments.seconds
             )
     speed_table(f"`{preset}`, one worker, batch {batch}", rows)
+    return rows
+
+
+def where_the_time_goes(arguments: argparse.Namespace) -> Row:
+    rows = {}
+    for preset in ("tiny", "base"):
+        options = {"batch": batch_for(preset), "global_batch": batch_for(preset)}
+        rows[preset] = measure(profile.our_step, 1, preset=preset, options=options)
+    report.print_table(
+        "Shares of our eager step",
+        ["", *profile.KINDS, profile.REST, "GFLOP/s in products"],
+        [
+            [preset, row["failure"]]
+            if "failure" in row
+            else [
+                preset,
+                *(f"{share:.0%}" for share in row["shares"]),
+                f"{row['flops'] / 1e9:,.0f}",
+            ]
+            for preset, row in rows.items()
+        ],
+    )
     return rows
 
 
@@ -141,7 +166,12 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     results = {"hardware": report.hardware()}
     report.print_hardware(results["hardware"])
-    others = {"link": slow_link, "exact": cost_of_exact, "learning": time_to_loss}
+    others = {
+        "profile": where_the_time_goes,
+        "link": slow_link,
+        "exact": cost_of_exact,
+        "learning": time_to_loss,
+    }
     for part in arguments.only:
         results[part] = others[part](arguments) if part in others else one_worker(part, arguments)
     report.write_json(arguments.out, "throughput", results)

@@ -1,6 +1,7 @@
-"""Fixtures for tests that need etcd or test hosts."""
+"""Fixtures for tests that need etcd, test hosts or programs of their own."""
 
 import os
+from contextlib import closing
 
 import pytest
 
@@ -31,3 +32,11 @@ def etcd(request, etcd_installed, tmp_path_factory):
     address = request.getfixturevalue("network").address if on_bridge else "127.0.0.1"
     with Etcd(tmp_path_factory.mktemp("etcd"), address) as etcd:
         yield etcd
+
+
+@pytest.fixture
+def commands(tmp_path):
+    from tests.operate.commands import Commands
+
+    with closing(Commands(tmp_path)) as started:
+        yield started

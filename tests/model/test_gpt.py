@@ -19,7 +19,14 @@ def tokens(seed, *shape):
 
 
 @pytest.mark.parametrize(
-    ("preset", "count"), [("tiny", 1_841_920), ("small", 13_793_280), ("base", 91_347_456)]
+    ("preset", "count"),
+    [
+        ("tiny", 1_841_920),
+        ("small", 13_793_280),
+        ("base", 91_347_456),
+        ("large", 310_700_032),
+        ("xl", 1_225_379_840),
+    ],
 )
 def test_presets_have_their_sizes(preset, count):
     assert GPT(read_preset(preset).model, 8192).parameter_count() == count

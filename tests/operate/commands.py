@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import uuid
@@ -14,7 +15,7 @@ import pytest
 from elastic_gpt.cluster.waiting import WaitTimeout, wait_for
 from elastic_gpt.run.folder import Run
 from tests.jobs import PATIENCE_S
-from tests.training_fixtures import flags, small
+from tests.training_fixtures import flags, free_port, small
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -33,6 +34,13 @@ def need(*programs):
 
 def training(data, out, **changes):
     return [f"--data={data}", f"--out={out}", *flags(small(**changes))]
+
+
+def free_port_and_the_next():
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", free_port())) as held:
+            socket.create_server(("127.0.0.1", held.getsockname()[1] + 1)).close()
+            return held.getsockname()[1]
 
 
 class Commands:

@@ -1,9 +1,7 @@
 """The files in deploy/ that can be checked without their platforms, and etcd's scripts for real."""
 
-import contextlib
 import shlex
 import shutil
-import socket
 import subprocess
 
 import pytest
@@ -12,8 +10,7 @@ import yaml
 
 from elastic_gpt.cli import main
 from elastic_gpt.cluster.etcd import Etcd
-from tests.operate.commands import DEPLOY, need, training
-from tests.training_fixtures import free_port
+from tests.operate.commands import DEPLOY, free_port_and_the_next, need, training
 
 COMPOSE = DEPLOY / "containers" / "compose.yaml"
 KUBERNETES = DEPLOY / "containers" / "kubernetes.yaml"
@@ -81,10 +78,3 @@ def test_etcd_with_tls_serves_both_backends_and_no_stranger(story_data, tmp_path
             session.trust_env = False
             url = f"https://{endpoint}/v2/keys/stock"
             assert session.put(url, {"value": "1"}, verify=ca, cert=(cert, key), timeout=120).ok
-
-
-def free_port_and_the_next():
-    while True:
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", free_port())) as held:
-            socket.create_server(("127.0.0.1", held.getsockname()[1] + 1)).close()
-            return held.getsockname()[1]

@@ -1,0 +1,44 @@
+"""Where the trainer's step spends its time, by kind of operation, from torch's profiler."""
+
+import re
+from collections import Counter
+from typing import Any
+
+import torch
+
+from benchmarks import rig
+from benchmarks.workers import Row
+
+KINDS = {
+    "matrix products": r"^aten::(mm|addmm_?|bmm|baddbmm)$",
+    "attention": r"^aten::.*attention",
+    "softmax of the loss": r"^aten::_softmax$",
+    "GELU and norms": r"^aten::.*(gelu|layer_norm)",
+    "optimizer": r"^aten::(_fused_adamw_|_foreach_)",
+}
+REST = "the rest"
+STEPS = 4
+
+
+def our_step(preset: str, options: dict[str, Any]) -> Row:
+    config, device, world = rig.set_up(preset, options)
+    _, stepper = rig.build(config, device, world)
+    for _ in range(rig.WARM_UP_STEPS):
+        stepper.take()
+    with torch.profiler.profile(with_flops=True) as profiler:
+        for _ in range(STEPS):
+            stepper.take()
+    microseconds: Counter[str] = Counter()
+    operations = counted_us = 0
+    for event in profiler.key_averages():
+        if event.device_type != torch.autograd.DeviceType.CPU:
+            continue  # a kernel, whose time its operation has as well
+        kind = next((kind for kind, names in KINDS.items() if re.search(names, event.key)), REST)
+        own_us = event.self_device_time_total if device.is_gpu else event.self_cpu_time_total
+        microseconds[kind] += own_us
+        if kind == "matrix products" and event.flops:  # torch counts none for those in place
+            operations, counted_us = operations + event.flops, counted_us + own_us
+    return {
+        "shares": [microseconds[kind] / microseconds.total() for kind in (*KINDS, REST)],
+        "flops": operations / counted_us * 1e6,
+    }

@@ -1,0 +1,65 @@
+"""What was released keeps working: stored runs and data sets, flags, and the public Python names.
+
+Nothing in tests/stored/ ever changes. A new format, or a release's new flags, get a new folder.
+"""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from elastic_gpt.cli import main
+from elastic_gpt.data.dataset import Dataset
+from elastic_gpt.rendezvous.regroup import find_regrouper
+from elastic_gpt.tokenizer import BytePairTokenizer, Tokenizer
+from tests.jobs import logged, train
+
+
+@pytest.fixture(params=sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda p: p.name)
+def expected(request, tmp_path, monkeypatch):
+    shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_a_stored_run_opens_whole(expected, capsys):
+    def printed(*words):
+        assert main(words) == 0
+        return capsys.readouterr().out
+
+    assert "verified" in printed("snapshots", "run", "--verify")
+    status = json.loads(printed("status", "run", "--json"))
+    assert {key: status[key] for key in expected["status"]} == expected["status"]
+    (score,) = json.loads(printed("eval", "run", "--json"))
+    assert {key: score[key] for key in expected["eval"]} == pytest.approx(expected["eval"], 1e-4)
+
+
+def test_a_stored_run_trains_on_as_it_would_have(expected):
+    """The losses depend on the order of the data, the moments and the schedule."""
+    output = train("data", "run", {"config": "options.yaml", "steps": 24})
+    assert list(logged(output).values()) == pytest.approx(expected["next_losses"], abs=3e-4)
+
+
+def test_no_flag_has_gone(expected, capsys):
+    for command, flags in expected["flags"].items():
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+        assert set(flags.split()) <= set(re.findall(r"--[\w.-]*\w", capsys.readouterr().out))
+
+
+def test_the_public_python_names(expected, monkeypatch):
+    dataset = Dataset.open("data")
+    tokenizer = Tokenizer.from_json(dataset.tokenizer_json)
+    text = tokenizer.decode(dataset.train.read(0, 12))
+    assert text == expected["first_text"]
+    assert tokenizer.encode(text) == dataset.train.read(0, 12).tolist()
+    assert [len(dataset.train), len(dataset.valid)] == expected["tokens"]
+
+    learned = BytePairTokenizer.learn([[b"low lower lowest"]], vocab_size=261)
+    assert Tokenizer.from_json(learned.to_json()).encode("low low!") == [257, 258, 33]
+
+    monkeypatch.setenv("ELASTIC_GPT_REGROUP_FILE", "request")
+    find_regrouper().request()
+    assert Path("request").exists()
