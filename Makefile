@@ -43,5 +43,5 @@ gpu-check:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
 	$(PYTHON) -m pytest -m cuda
 	$(PYTHON) -m benchmarks.scaling --seconds 3 --timeout 180
-	$(PYTHON) -m benchmarks.throughput --only base --seconds 3
+	$(PYTHON) -m benchmarks.throughput --only base profile --seconds 3 --rounds 1
 	$(PYTHON) -m benchmarks.snapshot

@@ -5,6 +5,7 @@ Both compute in bf16 where the hardware has it, and in fp32 where it does not.
 
 import argparse
 import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from elastic_gpt.model.gpt import GPT
 PARTS = ("tiny", "base", "profile", "link", "exact", "learning")
 REFERENCE_STEPS = 800
 QUICK = {"schedule.shape": "cooldown", "schedule.warmup_steps": 20}
-RECIPES = {"muon": (8e-3,), "adamw": (2e-3, 4e-3, 8e-3)}
+RECIPES = {"muon": (8e-3,), "adamw": (1e-3, 2e-3, 4e-3)}
 
 
 def speed_table(title: str, rows: dict[str, Row], against: str = "peer") -> None:
@@ -38,12 +39,32 @@ def speed_table(title: str, rows: dict[str, Row], against: str = "peer") -> None
             f"{row['tokens_per_s'] / best:.2f}" if best else "",
             f"{row['spread']:.0%}",
             f"{waiting:.0%}",
-            f"{row['first_step_s']:.1f}",
+            ", ".join(f"{seconds:.1f}" for seconds in row["first_steps_s"] if seconds),
             f"{row['peak_bytes'] / 1e9:.2f}",
         ]
 
-    header = ["", "tokens/s", "ratio", "spread", "waiting", "first step s", "peak GB"]
+    header = ["", "tokens/s", "ratio", "spread", "waiting", "first steps s", "peak GB"]
     report.print_table(title, header, [[name, *cells(row)] for name, row in rows.items()])
+
+
+def race(
+    contenders: Mapping[str, tuple[Callable[..., Row], Row]],
+    arguments: argparse.Namespace,
+    **common: Any,
+) -> dict[str, Row]:
+    """Each one's best round. They take turns, since a rented machine's speed drifts."""
+    rounds = [
+        {
+            name: measure(function, options=options, seconds=arguments.seconds, **common)
+            for name, (function, options) in contenders.items()
+        }
+        for _ in range(arguments.rounds)
+    ]
+    return {
+        name: max((rows[name] for rows in rounds), key=lambda row: row.get("tokens_per_s", 0))
+        | {"first_steps_s": [rows[name].get("first_step_s") for rows in rounds]}
+        for name in contenders
+    }
 
 
 def batch_for(preset: str) -> int:
@@ -51,13 +72,12 @@ def batch_for(preset: str) -> int:
 
 
 def one_worker(preset: str, arguments: argparse.Namespace) -> Row:
-    batch, rows = batch_for(preset), {}
+    batch, contenders = batch_for(preset), {}
     for mode in ("eager", "compiled") if arguments.compile else ("eager",):
         options = {"batch": batch, "global_batch": batch, "compile": mode == "compiled"}
-        for name, function in (("peer", peer.peer_speed), ("ours", rig.our_speed)):
-            rows[f"{name}, {mode}"] = measure(
-                function, 1, preset=preset, options=options, seconds=arguments.seconds
-            )
+        contenders[f"peer, {mode}"] = (peer.peer_speed, options)
+        contenders[f"ours, {mode}"] = (rig.our_speed, options)
+    rows = race(contenders, arguments, workers=1, preset=preset)
     speed_table(f"`{preset}`, one worker, batch {batch}", rows)
     return rows
 
@@ -95,29 +115,26 @@ def slow_link(arguments: argparse.Namespace) -> Row:
         free = measure(peer.peer_speed, 2, placement=placement, options=options, **common)
     gradient_bits = 32 * GPT(read_preset("tiny").model, rig.VOCAB_SIZE).parameter_count()
     rate = f"{gradient_bits / free['compute_s'] / 1e6:.0f}mbit"
-    halved = {"reduce_precision": "bf16"}
-    contenders = [
-        ("peer, eager", peer.peer_speed, {}),
-        *[("peer, compiled", peer.peer_speed, {"compile": True})] * arguments.compile,
-        ("ours, eager", rig.our_speed, {}),
-        ("ours, eager, bf16 all-reduce", rig.our_speed, halved),
-    ]
+    contenders = {}
+    for mode in ("eager", "compiled") if arguments.compile else ("eager",):
+        chosen = options | {"compile": mode == "compiled"}
+        contenders[f"peer, {mode}"] = (peer.peer_speed, chosen)
+        halved = chosen | {"reduce_precision": "bf16"}
+        contenders[f"ours, {mode}, bf16 all-reduce"] = (rig.our_speed, halved)
+    contenders["ours, eager"] = (rig.our_speed, options)
     with on_test_hosts(2, rate) as placement:
-        rows = {
-            name: measure(function, 2, placement=placement, options=options | extra, **common)
-            for name, function, extra in contenders
-        }
+        rows = race(contenders, arguments, workers=2, preset="tiny", placement=placement)
     speed_table(f"`tiny`, two CPU nodes behind {rate}, batch 16 each", rows)
     return rows
 
 
 def cost_of_exact(arguments: argparse.Namespace) -> Row:
     """On one thread each, which --exact insists on."""
-    common: Row = {"preset": "tiny", "seconds": arguments.seconds, "env": {"OMP_NUM_THREADS": "1"}}
-    rows = {
-        name: measure(rig.our_speed, 1, options={"global_batch": 32, "exact": exact}, **common)
+    contenders = {
+        name: (rig.our_speed, {"global_batch": 32, "exact": exact})
         for name, exact in (("plain", False), ("--exact", True))
     }
+    rows = race(contenders, arguments, workers=1, preset="tiny", env={"OMP_NUM_THREADS": "1"})
     speed_table("`tiny`, one worker on one thread, two passes of 16", rows, against="plain")
     return rows
 
@@ -157,7 +174,8 @@ def time_to_loss(arguments: argparse.Namespace) -> Row:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--seconds", type=float, default=10, help="of timed steps in each row")
+    parser.add_argument("--seconds", type=float, default=5, help="of timed steps in each round")
+    parser.add_argument("--rounds", type=int, default=3, help="new processes for each row")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--text", help="training text, for the time to a loss")
     parser.add_argument("--valid", help="held-out text")
