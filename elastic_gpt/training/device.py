@@ -13,7 +13,7 @@ from elastic_gpt.config import Config
 from elastic_gpt.errors import Error, UserError, warn
 from elastic_gpt.machine import peak_resident_bytes
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 
 
 @dataclass(frozen=True)
@@ -121,11 +121,14 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def _set_up_cpu(config: Config) -> torch.device:
-    # glibc returns each large tensor's memory to the system, and the next step faults it all in
-    # again. Keeping it costs some fragmentation, which defeats the purpose of sharding.
-    if config.parallel == "ddp" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda option, value: None)
+    if config.parallel == "ddp":
+        # glibc hands large tensors back to the system, and the next step faults them in again.
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
+    else:
+        # It keeps those of up to 32 MiB, whose holes would take all that sharding saves.
+        mallopt(_M_MMAP_THRESHOLD, 2**18)
     return torch.device("cpu")
 
 
