@@ -82,6 +82,7 @@ def one_job(
             try:
                 for recovery in saboteur.apply(fault):
                     recoveries.append(recovery)
+                    job.wait_for_steps(recovery.nodes, arguments.calm)
             except (JobEnded, WaitTimeout) as error:
                 why = (
                     "the job ended"
@@ -95,9 +96,9 @@ def one_job(
         if entry == TRAINER and not failure:  # which writes the last events
             job.wait_for(lambda: not job.live_nodes(), "the nodes to stop")
         events = list(read_events(run.folder))
-    for o in recoveries:
-        row = {"event": o.event, "time": o.time, "step": o.before.step, "pause_s": o.pause_s}
-        result["rows"].append(row | {"steps_redone": o.steps_redone} | split(o, events))
+    for r in recoveries:
+        row = {"event": r.event, "time": r.time, "step": r.before.step, "pause_s": r.pause_s}
+        result["rows"].append(row | {"steps_redone": r.steps_redone} | split(r, events))
     result["rows"] += [failure] if failure else []
     result["jobs"].append([(step.time, step.step) for step in job.steps])
 
@@ -142,6 +143,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--patience", type=int, default=90, help="seconds after which a job has hung"
     )
+    parser.add_argument("--calm", type=int, default=25, help="steps between faults")
     parser.add_argument("--out", type=Path, default=report.RESULTS)
     arguments = parser.parse_args(argv)
     found = report.hardware() | {"kind": "CPU"}
@@ -159,7 +161,7 @@ def main(argv: list[str] | None = None) -> None:
                 f"{name}, `{arguments.config}`", header, [cells(r) for r in result["rows"]]
             )
     report.write_json(arguments.out, "recovery", {"hardware": found, **results})
-    title = f"`{arguments.config}` on two CPU nodes, through the same faults"
+    title = f"The {arguments.config} preset on two CPU nodes, through the same faults"
     plot(results, title, arguments.out / "recovery.png")
 
 

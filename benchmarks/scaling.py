@@ -7,8 +7,9 @@ import argparse
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -61,16 +62,17 @@ def placements(arguments: argparse.Namespace, base: Placement) -> Iterator[Place
 def collect(arguments: argparse.Namespace, gradient_bytes: int) -> tuple[list[Row], list[Row]]:
     sizes = [size for size in (4**n for n in range(6, 20)) if size < gradient_bytes]
     links, speeds = [], []
+    # The same threads in every row, or a lone CPU worker would have the whole machine.
+    env = {"OMP_NUM_THREADS": str(max(1, available_cores() // arguments.per_node))}
     with contextlib.ExitStack() as stack:
         base = Placement()
         if arguments.link:
             base = stack.enter_context(on_test_hosts(arguments.workers[0], arguments.link))
         places = placements(arguments, base)
 
-        def run(function: object, workers: int, **keywords: object) -> Row:
-            assert callable(function)
-            limits: Row = {"placement": next(places), "timeout_s": arguments.timeout}
-            return measure(function, workers, **limits, **keywords)
+        def run(function: Callable[..., Row], workers: int, **keywords: Any) -> Row:
+            place, limit = next(places), arguments.timeout
+            return measure(function, workers, placement=place, timeout_s=limit, env=env, **keywords)
 
         for workers in arguments.workers:
             if workers > 1:

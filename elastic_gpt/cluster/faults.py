@@ -41,6 +41,14 @@ class Recovery:
         return max(0.0, self.after.time - self.before.time - self.step_s)
 
 
+def count_redone(steps: list[Step]) -> int:
+    """How far the job fell back, whether or not it has caught up yet."""
+    numbers = [step.step for step in steps]
+    # A thawed rank 0 may print the step that it held when it froze, long after the others.
+    late = sum(b < a < c for a, b, c in zip(numbers, numbers[1:], numbers[2:], strict=False))
+    return max(0, len(numbers) - 1 - late - (numbers[-1] - numbers[0]))
+
+
 class Saboteur:
     """The job must have one worker a node, and print every step."""
 
@@ -113,13 +121,14 @@ class Saboteur:
 
     def _measure(self, event: str, nodes: int, action: Callable[[], object]) -> Recovery:
         job = self._job
-        redone, first, struck = job.steps_redone(), len(job.steps) - 1, time.time()
+        job.catch_up()
+        first, struck = len(job.steps) - 1, time.time()
         action()
         job.wait_for_steps(nodes, count=4)
         steps = job.steps[first:]
         before, after = max(itertools.pairwise(steps), key=lambda pair: pair[1].time - pair[0].time)
         step_s = statistics.median(b.time - a.time for a, b in itertools.pairwise(steps[-4:]))
-        return Recovery(event, nodes, struck, before, after, step_s, job.steps_redone() - redone)
+        return Recovery(event, nodes, struck, before, after, step_s, count_redone(steps))
 
     def _add_node(self) -> None:
         host = None

@@ -13,6 +13,8 @@ import pytest
 
 from elastic_gpt.cli import main
 from elastic_gpt.cluster.drill import Drill
+from elastic_gpt.cluster.faults import count_redone
+from elastic_gpt.cluster.job import Step
 from tests.jobs import status, train
 from tests.training_fixtures import free_port, small, write_stories
 
@@ -52,6 +54,20 @@ def test_a_drill_reports_each_fault_and_the_verdict(tmp_path):
     assert [row[:2] for row in rows] == [("restart-etcd", "2"), ("damage", "2"), ("kill", "1")]
     assert int(rows[0][2]) == 0 and int(rows[1][2]) > 0
     assert re.search(r"goodput \d+%", output) and output.endswith("the weights match\n")
+
+
+@pytest.mark.parametrize(
+    ("printed", "redone"),
+    [
+        ([9, 10, 11], 0),
+        ([9, 11, 12], 0),  # rank 0 died between a commit and its line
+        ([9, 9, 10], 1),
+        ([30, 7, 8, 9], 24),
+        ([30, 31, 12, 32], 0),  # a thawed rank 0
+    ],
+)
+def test_steps_redone(printed, redone):
+    assert count_redone([Step(0, number, 1) for number in printed]) == redone
 
 
 def test_a_drill_fails_when_the_weights_differ(story_data, tmp_path, monkeypatch, capsys):
