@@ -76,7 +76,8 @@ def one_job(
         job = stack.enter_context(LocalJob(folder, launch, script, arguments.patience))
         saboteur = Saboteur(job, run, etcd, network, most_nodes=2, outage_s=OUTAGE_S)
         saboteur.start(1 if faults[0] == "join" else 2)
-        recoveries, failure = [], None
+        recoveries = []
+        failure: Row | None = None
         while faults and not failure:
             fault = faults.pop(0)
             try:

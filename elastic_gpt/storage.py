@@ -42,7 +42,7 @@ def redact(text: str) -> str:
     return text
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """A library's error, made fit for a message of ours."""
     return redact(str(error)).strip().partition("\n")[0][:300]
 

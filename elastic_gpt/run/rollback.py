@@ -13,7 +13,7 @@ def roll_back(run: Run, step: int) -> Snapshot:
     source = _whole_snapshot(run, step)
     job = f"rollback-{secrets.token_hex(4)}"
     previous = run.generations[run.generations.latest_number()].start()
-    record = {
+    record: dict[str, object] = {
         "job": job,
         "members": [],
         "options": previous.get("options", run.description.options),

@@ -46,7 +46,8 @@ def admit(run: Run, data: str, config: Config, world: World, device: Device, job
         facts = _facts(config, dataset, device)
     except (UserError, StorageError) as error:
         mistake = str(error)
-    cards = world.gather({"host": socket.gethostname(), "mistake": mistake, "facts": facts})
+    own: dict[str, Any] = {"host": socket.gethostname(), "mistake": mistake, "facts": facts}
+    cards = world.gather(own)
     if mistake:
         raise UserError(mistake)
     hosts = [card["host"] for card in cards]

@@ -37,7 +37,7 @@ def restore(
 ) -> tuple[SnapshotName | None, list[SnapshotName]]:
     """Fill the state, alike on all ranks. Returns the snapshot used, and those found damaged."""
     world = state.parallel.world
-    damaged = []
+    damaged: list[SnapshotName] = []
     for text in world.decide(lambda: [str(name) for name in run.snapshots.names()]):
         name = SnapshotName.parse(text)
         assert name
@@ -50,7 +50,8 @@ def restore(
             damaged.append(name)
         if world.rank == 0:
             warn(f"passing over snapshot {name}: {problem}")
-    if damaged or world.decide(lambda: _has_ever_saved(run)):
+    saved_before = bool(damaged) or world.decide(lambda: _has_ever_saved(run))
+    if saved_before:
         raise Error(
             f"none of the snapshots of {run} can be loaded, and starting again would discard the "
             "training so far; restore one from a copy, or choose another --out"
