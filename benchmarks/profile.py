@@ -25,7 +25,11 @@ def our_step(preset: str, options: dict[str, Any]) -> Row:
     _, stepper = rig.build(config, device, world)
     for _ in range(rig.WARM_UP_STEPS):
         stepper.take()
-    with torch.profiler.profile(with_flops=True) as profiler:
+    # Not in the timed steps: to count, torch keeps tensors alive, so new ones cost page faults.
+    with torch.profiler.profile(with_flops=True) as counter:
+        stepper.take()
+    operations_in = {event.key: event.flops * STEPS for event in counter.key_averages()}
+    with torch.profiler.profile() as profiler:
         for _ in range(STEPS):
             stepper.take()
     microseconds: Counter[str] = Counter()
@@ -36,8 +40,9 @@ def our_step(preset: str, options: dict[str, Any]) -> Row:
         kind = next((kind for kind, names in KINDS.items() if re.search(names, event.key)), REST)
         own_us = event.self_device_time_total if device.is_gpu else event.self_cpu_time_total
         microseconds[kind] += own_us
-        if kind == "matrix products" and event.flops:  # torch counts none for those in place
-            operations, counted_us = operations + event.flops, counted_us + own_us
+        # torch counts none for products in place.
+        if kind == "matrix products" and (counted := operations_in.get(event.key)):
+            operations, counted_us = operations + counted, counted_us + own_us
     return {
         "shares": [microseconds[kind] / microseconds.total() for kind in (*KINDS, REST)],
         "flops": operations / counted_us * 1e6,
