@@ -30,6 +30,11 @@ SET_UPS = {
     "ours-etcd": ("etcd", [], TRAINER),
     "ours-etcd3": ("etcd3", [], TRAINER),
 }
+TITLES = {
+    "textbook-etcd": "a textbook DDP worker, on torch's etcd backend",
+    "ours-etcd": "elastic_gpt, on torch's etcd backend",
+    "ours-etcd3": "elastic_gpt, on its etcd3 backend",
+}
 FAULTS = ("join", "terminate", "kill", "freeze", "cut", "restart-etcd")
 PHASES = ("noticing", "saving", "rendezvous", "start-up", "loading", "first step")
 OUTAGE_S = 30
@@ -128,8 +133,8 @@ def plot(results: dict[str, Row], title: str, path: Path) -> None:
             axes.text(
                 row["time"] - zero, 0.98, label, transform=axes.get_xaxis_transform(), **style
             )
-        axes.set(ylabel="step", ylim=(0, None))
-        axes.set_title(name, loc="left")
+        axes.set(ylabel="step", ylim=(0, 1.3 * axes.get_ylim()[1]))  # with room for the labels
+        axes.set_title(TITLES[name], loc="left")
     panels[-1].set_xlabel("seconds")
     figure.suptitle(title)
     figure.savefig(path, dpi=110)
