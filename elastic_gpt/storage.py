@@ -186,6 +186,17 @@ class Folder:
         with contextlib.suppress(FileNotFoundError):
             self._attempt("delete", name, lambda: self._fs.rm(self._at(name), recursive=True))
 
+    def check_writable(self, flag: str) -> None:
+        """Find out before the long part of a command. On a disk or in a bucket it leaves no trace."""
+        folder, probe = self, f".probe-{secrets.token_hex(8)}"
+        if path := self.local_path:
+            folder = Folder(next(p for p in (path, *path.parents) if os.path.exists(p)))
+        try:
+            folder.publish(probe, b"", durable=False)
+            folder.delete(probe)
+        except StorageError as error:
+            raise UserError(f"{error}; {flag} must be a place that can be written to") from None
+
     def _at(self, name: str) -> str:
         return f"{self._path}/{name}"
 

@@ -2,12 +2,16 @@ import errno
 import os
 import secrets
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from elastic_gpt import storage
+from elastic_gpt.cli import main
 from elastic_gpt.errors import StorageError, UserError
 from elastic_gpt.storage import Folder, redact
+
+STORED = Path(__file__).parent / "stored" / "1"
 
 
 @pytest.fixture(params=["disk", "memory", "s3"])
@@ -75,3 +79,28 @@ def test_a_bad_url_is_the_users_mistake(url):
     with pytest.raises(UserError) as caught:
         Folder(url)
     assert "hidden" not in str(caught.value)
+
+
+@pytest.mark.parametrize("folder", ["disk", "s3"], indirect=True)
+def test_a_check_for_writing_leaves_nothing_behind(folder):
+    (folder / "new" / "deeper").check_writable("--out")
+    assert folder.names() == []
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["prepare", __file__, "--out"],
+        ["export", f"{STORED}/run", "--to"],
+        ["launch", "--data", f"{STORED}/data", "--device", "cpu", "--out"],
+    ],
+    ids=lambda words: words[0],
+)
+def test_a_read_only_folder_is_a_mistake_that_names_its_flag(words, tmp_path, monkeypatch, capsys):
+    def refuse(*_):  # root ignores permissions
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    monkeypatch.setattr(storage, "_publish_on_disk", refuse)
+    assert main([*words, str(tmp_path / "new")]) == 2
+    assert f"Read-only file system; {words[-1]} must be" in capsys.readouterr().err
+    assert not (tmp_path / "new").exists()

@@ -45,7 +45,7 @@ def main(argv: list[str]) -> int:
         if options.dry_run:
             print(plan.shell_line(_TRAINER, training))
             return 0
-        checks.check_writable(run)
+        run.folder.check_writable("--out")
         checks.check_no_rival(run, plan.job)
         lock = LaunchLock(plan)
         with lock.take() as held:

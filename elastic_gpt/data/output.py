@@ -24,6 +24,7 @@ class Output:
         if self.folder.local_path and self.folder.local_path.is_file():
             raise UserError(f"--out {self.folder} is a file; name a folder")
         self._earlier()
+        self.folder.check_writable("--out")
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:

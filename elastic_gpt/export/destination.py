@@ -32,6 +32,7 @@ def check_destination(folder: Folder, overwrite: bool) -> None:
         )
     if present and not overwrite:
         raise UserError(f"{folder} is not empty; choose another --to, or add --overwrite")
+    folder.check_writable("--to")
 
 
 def publish(staged: Path, folder: Folder) -> None:

@@ -2,6 +2,7 @@
 
 import json
 
+from elastic_gpt.config import Budget
 from elastic_gpt.errors import warn
 from elastic_gpt.run.snapshots import SnapshotName
 from elastic_gpt.training.console import Console
@@ -109,7 +110,7 @@ class Metrics:
         peak = self._state.parallel.device.peak_memory_bytes()
         self._console.close()
         self._console.say(
-            f"{ending.outcome}: {progress.step} steps, "
+            f"{ending.outcome}: {Budget('steps', progress.step)}, "
             f"{progress.step * self._config.tokens_per_step:,} tokens, "
             f"{progress.seconds / 60:.1f} minutes, peak memory {peak / 1e9:.2f} GB"
         )

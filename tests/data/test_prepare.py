@@ -202,7 +202,7 @@ def test_two_at_once_are_refused(source, out):
         prepare([source], str(out))
 
 
-@pytest.mark.parametrize("rename", [1, 3, 6], ids=["first shard", "second shard", "manifest"])
+@pytest.mark.parametrize("rename", [2, 4, 7], ids=["first shard", "second shard", "manifest"])
 def test_a_kill_leaves_nothing_that_training_accepts(source, out, rename):
     command = [sys.executable, "-c", KILLED, source, str(out), str(rename)]
     assert subprocess.run(command).returncode == -signal.SIGKILL

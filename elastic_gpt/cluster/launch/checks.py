@@ -1,7 +1,6 @@
 """What can be known before torchrun starts, so that a mistake fails once and disturbs no peer."""
 
 import dataclasses
-import secrets
 
 from elastic_gpt.cluster.launch.plan import in_our_words
 from elastic_gpt.config import Config
@@ -32,15 +31,6 @@ def check_request(run: Run, data: str, config: Config) -> Description:
     except StorageError as error:
         raise UserError(f"{error}; check --out and this node's credentials") from None
     return wanted
-
-
-def check_writable(run: Run) -> None:
-    name = f"probe-{secrets.token_hex(8)}"
-    try:
-        run.folder.publish(name, b"", durable=False)
-        run.folder.delete(name)
-    except StorageError as error:
-        raise UserError(f"{error}; choose an --out that this node can write to") from None
 
 
 def check_no_rival(run: Run, job: str) -> None:
