@@ -187,7 +187,7 @@ class Folder:
             self._attempt("delete", name, lambda: self._fs.rm(self._at(name), recursive=True))
 
     def check_writable(self, flag: str) -> None:
-        """Find out before the long part of a command. On a disk or in a bucket it leaves no trace."""
+        """For before the long part of a command. On a disk or in a bucket it leaves no trace."""
         folder, probe = self, f".probe-{secrets.token_hex(8)}"
         if path := self.local_path:
             folder = Folder(next(p for p in (path, *path.parents) if os.path.exists(p)))

@@ -33,7 +33,8 @@ def test_a_stored_run_opens_whole(expected, capsys):
     status = json.loads(printed("status", "run", "--json"))
     assert {key: status[key] for key in expected["status"]} == expected["status"]
     (score,) = json.loads(printed("eval", "run", "--json"))
-    assert {key: score[key] for key in expected["eval"]} == pytest.approx(expected["eval"], 1e-4)
+    for key, value in expected["eval"].items():
+        assert score[key] == (pytest.approx(value, 1e-4) if isinstance(value, float) else value)
 
 
 def test_a_stored_run_trains_on_as_it_would_have(expected):

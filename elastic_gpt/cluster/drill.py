@@ -9,7 +9,7 @@ from pathlib import Path
 
 from elastic_gpt.cluster.demo import write_reference_text
 from elastic_gpt.cluster.etcd import Etcd
-from elastic_gpt.cluster.faults import Recovery, Saboteur
+from elastic_gpt.cluster.faults import Recovery, Saboteur, useful_seconds
 from elastic_gpt.cluster.hosts import Network
 from elastic_gpt.cluster.job import TRAINER, LocalJob, elastic_flags
 from elastic_gpt.data.prepare import prepare
@@ -98,7 +98,5 @@ def _row(number: int, recovery: Recovery) -> str:
 
 def _print_goodput(job: LocalJob, recoveries: list[Recovery]) -> None:
     elapsed = job.steps[-1].time - job.steps[0].time
-    lost = sum(
-        recovery.pause_s + recovery.steps_redone * recovery.step_s for recovery in recoveries
-    )
+    lost = elapsed - useful_seconds(job.steps, recoveries)
     print(f"goodput {1 - lost / elapsed:.0%}: {lost:.0f} s of {elapsed:.0f} s went to the faults")

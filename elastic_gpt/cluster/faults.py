@@ -49,6 +49,13 @@ def count_redone(steps: list[Step]) -> int:
     return max(0, len(numbers) - 1 - late - (numbers[-1] - numbers[0]))
 
 
+def useful_seconds(steps: list[Step], recoveries: list[Recovery]) -> float:
+    """The time that went into the steps that the job still has."""
+    pauses = {recovery.after: recovery.pause_s for recovery in recoveries}
+    latest = {b.step: b.time - a.time - pauses.get(b, 0.0) for a, b in itertools.pairwise(steps)}
+    return sum(seconds for number, seconds in latest.items() if number <= steps[-1].step)
+
+
 class Saboteur:
     """The job must have one worker a node, and print every step."""
 

@@ -13,7 +13,7 @@ import pytest
 
 from elastic_gpt.cli import main
 from elastic_gpt.cluster.drill import Drill
-from elastic_gpt.cluster.faults import count_redone
+from elastic_gpt.cluster.faults import Recovery, count_redone, useful_seconds
 from elastic_gpt.cluster.job import Step
 from tests.jobs import status, train
 from tests.training_fixtures import free_port, small, write_stories
@@ -68,6 +68,12 @@ def test_a_drill_reports_each_fault_and_the_verdict(tmp_path):
 )
 def test_steps_redone(printed, redone):
     assert count_redone([Step(0, number, 1) for number in printed]) == redone
+
+
+def test_steps_that_were_lost_are_not_useful_even_before_they_are_redone():
+    steps = [Step(time, n, 1) for time, n in [(0, 1), (1, 2), (2, 3), (3, 4), (4, 5), (14, 3)]]
+    fall_back = Recovery("damage", 1, 4, steps[-2], steps[-1], step_s=1, steps_redone=3)
+    assert useful_seconds(steps, [fall_back]) == 2
 
 
 def test_a_drill_fails_when_the_weights_differ(story_data, tmp_path, monkeypatch, capsys):

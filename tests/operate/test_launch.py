@@ -38,7 +38,7 @@ def test_help_and_status_import_no_torch(command):
         ("--etcd 127.0.0.1:{port} --etcd-option connect_timeout=0", "refused.*check --etcd and"),
         ("--stpes 3", "did you mean --steps"),
         ("--data {folder}/none", "there is no data set"),
-        ("--model.context 999999", "too long"),
+        ("--model.context 999999", "too few for one sequence"),
         ("--out /dev/null/run", "Not a directory"),
         ("--log here.log", "add --detach"),
     ],
