@@ -19,6 +19,8 @@ RECIPE = "--optimizer.name=muon --optimizer.lr=8e-3 --schedule.shape=cooldown"
 WATCHING = "--schedule.warmup-steps=20 --log-every=1 --eval-tokens=16384 --sample-tokens=120"
 SHOW_EVERY = 20
 _C10D = "last_call_timeout=1,keep_alive_interval=2,keep_alive_max_attempt=3"
+# Or, on c10d, a node that joins later waits for an address that was announced in round 0 alone.
+_ENVIRONMENT = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
 
 def write_reference_text(folder: Path) -> Path:
@@ -41,8 +43,8 @@ def run_demo(folder: Path, text: str | None, minutes: float) -> None:
         launch, roles = _rendezvous(stack, folder)
         job = stack.enter_context(LocalJob(folder, launch, script, on_line=_show))
         _say("Starting two nodes, each a torchrun with one worker")
-        job.add_node(launch=roles[0])
-        victim = job.add_node(launch=roles[1])
+        job.add_node(launch=roles[0], env=_ENVIRONMENT)
+        victim = job.add_node(launch=roles[1], env=_ENVIRONMENT)
         job.wait_for_steps(world=2)
         _train_until(job, run, seconds_left=minutes * 60 * 0.75)
         _say(f"Killing {victim.name} with SIGKILL, as a power cut would")

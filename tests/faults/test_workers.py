@@ -49,14 +49,14 @@ def test_a_bug_ends_the_job_with_its_cause_and_the_steps_saved(story_data, tmp_p
 def test_generations_without_a_step_end_the_job(make_job):
     job = make_job(restarts=20, nodes=1)
     node = job.add(faults=[{"do": "kill", "at": "step", "step": 1}])
-    job.wait_for(lambda: "in a row without a step" in node.output(), "the verdict")
+    job.wait_for(lambda: "in a row ended without a step" in node.output(), "the verdict")
     assert job.run.generations[MOST_BARREN_GENERATIONS + 1].start()
     job.wait_for(job.run.generations[MOST_BARREN_GENERATIONS + 1].end, "its record")
 
 
 @pytest.mark.slow
 def test_nodes_that_reach_etcd_but_not_each_other_give_up_with_the_cause(make_job, network):
-    job = make_job(join_timeout=3, nodes=2)
+    job = make_job("etcd", join_timeout=3, nodes=2)  # etcd3 would never form this group
     hosts = network.add_host(), network.add_host()
     hosts[0].cut_from(hosts[1])
     nodes = [job.add(host) for host in hosts]
