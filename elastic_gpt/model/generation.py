@@ -40,7 +40,10 @@ def generate(
             cache, unseen = model.new_cache(), tokens[-(context - context // 4) :]
         with torch.no_grad():
             logits = model(torch.tensor([unseen], device=model.embedding.device), cache=cache)
-        token = _choose(logits[0, -1].float().cpu(), temperature, top_k, top_p, generator)
+        logits = logits[0, -1].float().cpu()
+        if tokens == [end_of_text]:  # no document is empty, but a tied head likes to echo
+            logits[end_of_text] = -torch.inf
+        token = _choose(logits, temperature, top_k, top_p, generator)
         if token == end_of_text:
             return
         yield token

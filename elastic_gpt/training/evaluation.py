@@ -60,7 +60,7 @@ class Evaluator:
                 temperature=SAMPLE_TEMPERATURE,
                 seed=self._config.seed,
             )
-            tokens = list(drawn)
+            tokens = itertools.dropwhile(end.__eq__, list(drawn))
         return self._tokenizer.decode(list(itertools.takewhile(end.__ne__, tokens)))
 
     @contextlib.contextmanager

@@ -171,3 +171,11 @@ def test_a_pulse_learns_how_slow_is_normal():
     assert overdue_after(2)
     pulse.excuse(30)
     assert not pulse.overdue
+
+
+def test_a_sample_is_the_first_document_that_has_text(story_data, monkeypatch):
+    trainer = InProcess(story_data, small(steps=1))
+    end = trainer.dataset.vocab_size - 1
+    drawn = iter([end, end, *b"Hi", end, *b"more"])
+    monkeypatch.setattr("elastic_gpt.training.evaluation.generate", lambda *_, **__: drawn)
+    assert trainer.evaluator.sample() == "Hi"

@@ -56,6 +56,11 @@ def test_an_empty_prompt_begins_a_document():
     assert list(generate(model, [], **options)) == list(generate(model, [99], **options)) != []
 
 
+def test_a_new_document_is_never_empty():
+    echo = fixed_model([1e-9, 1.0])
+    assert list(generate(echo, [], max_tokens=9, end_of_text=1, seed=0)) == [0]
+
+
 def test_the_end_of_text_stops_it_and_is_left_out():
     written = list(generate(fixed_model([0.98, 0.02]), [0], max_tokens=999, end_of_text=1, seed=0))
     assert set(written) == {0} and len(written) < 999
