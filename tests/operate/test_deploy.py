@@ -33,11 +33,10 @@ def test_the_manifests_follow_kubernetes_schemas():
 
 @pytest.mark.slow
 def test_compose_takes_its_file(commands):
-    compose = [shutil.which("docker-compose")]
-    if compose == [None]:
-        compose = [need("docker"), "compose"]
-        if subprocess.run([*compose, "version"], capture_output=True).returncode:
-            pytest.skip("Docker Compose is not installed")
+    compose = ["docker-compose"] if shutil.which("docker-compose") else [need("docker"), "compose"]
+    version = subprocess.run([*compose, "version", "--short"], capture_output=True, text=True)
+    if version.returncode or version.stdout.startswith("1."):
+        pytest.skip("Docker Compose 2 or later is not installed")
     services = commands.run(*compose, "-f", COMPOSE, "config", "--services")
     assert sorted(services.split()) == ["etcd", "node1", "node2", "prepare"]
 
