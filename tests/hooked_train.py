@@ -31,7 +31,8 @@ def strike(place, step=None, stepper=None):
             if os.path.exists(once):
                 continue
             Path(once).touch()
-        print(f"injected {fault['do']} at {place} {step}", flush=True)
+        # Unbuffered, print writes its newline apart, and another rank's line can come between.
+        os.write(1, f"injected {fault['do']} at {place} {step}\n".encode())
         match fault["do"]:
             case "kill-node":
                 os.kill(os.getppid(), signal.SIGKILL)
