@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from elastic_gpt.config import OptimizerConfig
-from elastic_gpt.distributed.world import World
 from elastic_gpt.training.device import Device
 
 Named = dict[str, Tensor]
+Shapes = dict[str, torch.Size]
 
 MUON_MOMENTUM = 0.95
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -24,15 +24,18 @@ NEWTON_SCHULZ_STEPS = 5
 
 
 class Optimizer:
-    def __init__(self, config: OptimizerConfig, weights: Named, device: Device) -> None:
+    def __init__(
+        self, config: OptimizerConfig, weights: Named, shapes: Shapes, device: Device
+    ) -> None:
+        """`weights` may be shards, some rows of each parameter. `shapes` are the full ones."""
         self._config = config
         self._device = device
         self._adamw: dict[float, list[str]] = defaultdict(list)  # by weight decay
-        self._muon: dict[torch.Size, list[str]] = defaultdict(list)  # by shape, to batch them
+        self.matrices: dict[torch.Size, list[str]] = defaultdict(list)  # Muon's, by shape
         self.moments: Named = {}  # "KIND/PARAMETER"
         for name, weight in weights.items():
             if config.name == "muon" and weight.ndim == 2 and name.startswith("blocks."):
-                self._muon[weight.shape].append(name)
+                self.matrices[shapes[name]].append(name)
                 kinds = ["momentum"]
             else:
                 self._adamw[config.weight_decay if weight.ndim == 2 else 0.0].append(name)
@@ -48,7 +51,7 @@ class Optimizer:
         lr: float,
         directions: list[Tensor] | None = None,
     ) -> None:
-        """`directions` are Muon's, if the workers have computed them together."""
+        """`directions` are Muon's, one stack for each shape, if workers computed them together."""
         for decay, names in self._adamw.items():
             counts = torch.full(
                 (len(names),), float(steps_so_far), device=self._device.torch_device
@@ -69,38 +72,29 @@ class Optimizer:
                 eps=1e-8,
                 maximize=False,
             )
-        for index, names in enumerate(self._muon.values()):
+        for index, (shape, names) in enumerate(self.matrices.items()):
             momenta = [self.moments[f"momentum/{name}"] for name in names]
             fresh = [gradients[name] for name in names]
             torch._foreach_lerp_(momenta, fresh, 1 - MUON_MOMENTUM)
-            direction = directions[index] if directions else self._direction(fresh, momenta)
+            direction = (
+                directions[index] if directions else orthogonalize(self._nesterov(fresh, momenta))
+            )
             # `torch.optim.Muon` with `match_rms_adamw`, which lets one rate serve both optimizers.
             own = [weights[name] for name in names]
             torch._foreach_mul_(own, 1 - lr * self._config.weight_decay)
-            size = lr * 0.2 * math.sqrt(max(own[0].shape))
+            size = lr * 0.2 * math.sqrt(max(shape))
             torch._foreach_add_(own, direction.float().contiguous().unbind(), alpha=-size)
 
     @torch.no_grad()
-    def share_directions(self, gradients: Named, world: World) -> list[Tensor]:
-        """Muon's directions, each computed by one rank and sent to all. It changes no state.
+    def look_ahead(self, names: list[str], gradients: Named) -> Tensor:
+        """What the next update would orthogonalize for these matrices. It changes no state."""
+        fresh = [gradients[name] for name in names]
+        momenta = [self.moments[f"momentum/{name}"] for name in names]
+        return self._nesterov(fresh, torch._foreach_lerp(momenta, fresh, 1 - MUON_MOMENTUM))
 
-        Matrix products give other bits on other hardware, and the replicas would drift apart.
-        """
-        shared, turn = [], 0
-        for shape, names in self._muon.items():
-            directions = gradients[names[0]].new_zeros(len(names), *shape, dtype=torch.bfloat16)
-            own = slice((world.rank - turn) % world.size, None, world.size)
-            turn += len(names)
-            if fresh := [gradients[name] for name in names[own]]:
-                momenta = [self.moments[f"momentum/{name}"] for name in names[own]]
-                updated = torch._foreach_lerp(momenta, fresh, 1 - MUON_MOMENTUM)
-                directions[own] = self._direction(fresh, updated)
-            shared.append(directions)
-        return [world.all_reduce(directions) for directions in shared]
-
-    def _direction(self, gradients: Sequence[Tensor], momenta: Sequence[Tensor]) -> Tensor:
+    def _nesterov(self, gradients: Sequence[Tensor], momenta: Sequence[Tensor]) -> Tensor:
         nesterov = torch.stack(torch._foreach_lerp(list(gradients), list(momenta), MUON_MOMENTUM))
-        return orthogonalize(nesterov.bfloat16() if self._device.bf16 else nesterov)
+        return nesterov.bfloat16() if self._device.bf16 else nesterov
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ class State:
     def __init__(self, layout: Layout, config: Config, device: Device) -> None:
         self.layout, self.model = layout, layout.model
         self.config, self.device = config, device
-        self.optimizer = Optimizer(config.optimizer, layout.weights(), device)
+        self.optimizer = Optimizer(config.optimizer, layout.weights(), layout.shapes, device)
         self.progress = Progress((Plan(config.budget or Budget("epochs", 1)),))
         # Workers with the same label hold the same bits. None while the tensors are not whole.
         self.label: str | None = None

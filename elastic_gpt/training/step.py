@@ -16,6 +16,7 @@ from elastic_gpt.training import loss_scale, stability
 from elastic_gpt.training.batches import Locate, read_batch
 from elastic_gpt.training.optimizer import Named
 from elastic_gpt.training.parallel.layout import Reducer
+from elastic_gpt.training.parallel.muon import share_directions
 from elastic_gpt.training.schedule import Progress, Schedule
 from elastic_gpt.training.state import State
 
@@ -129,7 +130,7 @@ class Stepper:
             torch._foreach_mul_(list(gradients.values()), factor)
         directions = None
         if self._settings.has_mixed_hardware and self._config.optimizer.name == "muon":
-            directions = state.optimizer.share_directions(gradients, self._world)
+            directions = share_directions(state.optimizer, gradients, self._world)
             self._device.wait()
             self._world.barrier()
         self._timer.note("updating")

@@ -49,6 +49,7 @@ class Layout(ABC):
 
     def __init__(self, model: GPT) -> None:
         self.model = model
+        self.shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
 
     @abstractmethod
     def reducer(self, world: World) -> Reducer: ...

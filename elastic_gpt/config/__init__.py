@@ -4,113 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import operator
 import re
-import sys
 import typing
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from elastic_gpt.config.fields import check_bounds, option
+from elastic_gpt.config.fields import flag as flag
+from elastic_gpt.config.model import SHAPE as SHAPE
+from elastic_gpt.config.model import ModelConfig as ModelConfig
+from elastic_gpt.config.optimizer import OptimizerConfig as OptimizerConfig
+from elastic_gpt.config.optimizer import ScheduleConfig as ScheduleConfig
 from elastic_gpt.errors import UserError
 
 BUDGET_UNITS = ("steps", "tokens", "epochs", "minutes")
-# What --init-from takes from its source.
-SHAPE = ("model.layers", "model.heads", "model.width", "model.positions", "model.activation")
-
-# These catch a slip of the keyboard. They lie far beyond anything that has been trained.
-MAX_LAYERS = 10**6
-MAX_SEQUENCES = MAX_CONTEXT = 10**8
-MAX_PARAMETERS = 10**13
-
-
-def _option(default: Any, text: str, **marks: float | str) -> Any:
-    """A field with its help text, any of the bounds `least`, `above`, `below` and `most`, and:
-
-    - `per_node`: it suits a machine, so nodes may differ in it and a run does not remember it.
-      The value is "always", or "unless_lockstep" if `--exact` and sharding take that freedom away.
-    - `count`: it may be written as 100k. Sizes may not, since 2k could mean 2,048 there.
-    """
-    return field(default=default, metadata={"help": text, **marks})
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _check_bounds(options: Any, prefix: str = "") -> None:
-    for option in dataclasses.fields(options):
-        value, bounds = getattr(options, option.name), option.metadata
-        if not isinstance(value, int | float):
-            continue
-        name = flag(prefix + option.name)
-        if not abs(value) <= sys.float_info.max:  # NaN too, and integers that overflow a float
-            raise UserError(f"{name} must be a finite number, below 1e308")
-        for bound, wording, holds in (
-            ("least", "at least", operator.ge),
-            ("above", "above", operator.gt),
-            ("below", "below", operator.lt),
-            ("most", "at most", operator.le),
-        ):
-            if bound in bounds and not holds(value, bounds[bound]):
-                raise UserError(f"{name} must be {wording} {bounds[bound]:,}, not {value:,}")
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    layers: int = _option(4, "transformer blocks", least=1, most=MAX_LAYERS)
-    heads: int = _option(4, "attention heads", least=1)
-    width: int = _option(128, "channels of the residual stream", least=1)
-    context: int = _option(128, "tokens in a sequence", least=1, most=MAX_CONTEXT)
-    dropout: float = _option(0.0, "dropout probability", least=0, below=1)
-    positions: Literal["rotary", "learned"] = _option("rotary", "how positions are encoded")
-    activation: Literal["gelu", "gelu_tanh"] = _option("gelu", "exact GELU, or GPT-2's form")
-
-    def __post_init__(self) -> None:
-        _check_bounds(self, "model.")
-        if self.matrix_parameters > MAX_PARAMETERS:
-            raise UserError(
-                f"--model.layers {self.layers:,} with --model.width {self.width:,} makes more than "
-                f"{MAX_PARAMETERS:,} parameters, which no cluster can hold; check both numbers"
-            )
-        if self.width % self.heads:
-            raise UserError(f"--model.heads {self.heads} must divide --model.width {self.width}")
-        if self.positions == "rotary" and self.width // self.heads % 2:
-            raise UserError(
-                "rotary positions turn pairs of channels, so --model.width / --model.heads must "
-                f"be even, not {self.width // self.heads}"
-            )
-
-    @property
-    def matrix_parameters(self) -> int:
-        """The weights of all blocks' attention and MLP matrices."""
-        return 12 * self.layers * self.width**2
-
-
-@dataclass(frozen=True)
-class OptimizerConfig:
-    name: Literal["adamw", "muon"] = _option("adamw", "muon takes the blocks' matrices from AdamW")
-    lr: float = _option(6e-4, "peak learning rate", above=0)
-    beta1: float = _option(0.9, "AdamW's decay of the first moment", least=0, below=1)
-    beta2: float = _option(0.95, "AdamW's decay of the second moment", least=0, below=1)
-    weight_decay: float = _option(0.1, "decoupled decay, on matrices only", least=0)
-    clip: float = _option(1.0, "largest gradient norm; 0 turns clipping off", least=0)
-
-    def __post_init__(self) -> None:
-        _check_bounds(self, "optimizer.")
-
-
-@dataclass(frozen=True)
-class ScheduleConfig:
-    shape: Literal["cosine", "cooldown", "constant"] = _option(
-        "cosine", "the learning rate after the warm-up; cooldown is flat, then linear"
-    )
-    warmup_steps: int = _option(100, "steps of linear warm-up", least=0, count=True)
-    floor: float = _option(0.1, "final learning rate, as a share of the peak", least=0, most=1)
-    cooldown: float = _option(0.4, "share of the budget that a cooldown takes", above=0, most=1)
-
-    def __post_init__(self) -> None:
-        _check_bounds(self, "schedule.")
+MAX_SEQUENCES = 10**8  # this catches a slip of the keyboard
 
 
 @dataclass(frozen=True)
@@ -147,76 +56,74 @@ class Config:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
 
-    steps: int | None = _option(None, "budget in optimizer steps", least=1, count=True)
-    tokens: float | None = _option(
-        None, "budget in tokens, such as 8e8 or 10B", least=1, count=True
-    )
-    epochs: float | None = _option(None, "budget in passes over the data", above=0)
-    minutes: float | None = _option(None, "budget in minutes of training", above=0)
+    steps: int | None = option(None, "budget in optimizer steps", least=1, count=True)
+    tokens: float | None = option(None, "budget in tokens, such as 8e8 or 10B", least=1, count=True)
+    epochs: float | None = option(None, "budget in passes over the data", above=0)
+    minutes: float | None = option(None, "budget in minutes of training", above=0)
 
-    batch: int | Literal["auto"] = _option(
+    batch: int | Literal["auto"] = option(
         16,
         "most sequences in a micro-batch; auto takes the largest that fits",
         least=1,
         per_node="unless_lockstep",
     )
-    global_batch: int = _option(
+    global_batch: int = option(
         16, "sequences in a step, over all workers", least=1, most=MAX_SEQUENCES
     )
-    seed: int = _option(0, "decides the first weights, the order and dropout", least=0, below=2**63)
-    init_from: str | None = _option(
+    seed: int = option(0, "decides the first weights, the order and dropout", least=0, below=2**63)
+    init_from: str | None = option(
         None, "start from a run, an export or a Hugging Face GPT-2", per_node="always"
     )
 
-    device: Literal["auto", "cpu", "cuda", "mps"] = _option(
+    device: Literal["auto", "cpu", "cuda", "mps"] = option(
         "auto", "auto takes an NVIDIA GPU if there is one", per_node="always"
     )
-    precision: Literal["auto", "bf16", "fp16", "fp32"] = _option(
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = option(
         "auto",
         "auto is bf16 where it is native; fp16 is for GPUs without it",
         per_node="unless_lockstep",
     )
-    reduce_precision: Literal["fp32", "bf16"] = _option(
+    reduce_precision: Literal["fp32", "bf16"] = option(
         "fp32", "the precision of gradients on the network"
     )
-    compile: bool = _option(False, "use torch.compile", per_node="always")
-    exact: bool = _option(False, "the same bits at any worker count and through any fault")
-    parallel: Literal["ddp", "fsdp"] = _option("ddp", "replicate the state, or shard it")
-    checkpoint_activations: bool = _option(
+    compile: bool = option(False, "use torch.compile", per_node="always")
+    exact: bool = option(False, "the same bits at any worker count and through any fault")
+    parallel: Literal["ddp", "fsdp"] = option("ddp", "replicate the state, or shard it")
+    checkpoint_activations: bool = option(
         False, "recompute each block in the backward pass", per_node="always"
     )
-    skip_spikes: bool = _option(False, "skip a batch whose gradient is far above the recent ones")
+    skip_spikes: bool = option(False, "skip a batch whose gradient is far above the recent ones")
 
-    log_every: int = _option(10, "steps between logged steps", least=1, count=True)
-    eval_every: int = _option(
+    log_every: int = option(10, "steps between logged steps", least=1, count=True)
+    eval_every: int = option(
         250, "steps between evaluations; 0 for the end only", least=0, count=True
     )
-    eval_tokens: int = _option(
+    eval_tokens: int = option(
         131_072, "size of the fixed held-out set; 0 for none", least=0, count=True
     )
-    sample_tokens: int = _option(
+    sample_tokens: int = option(
         64, "length of the sample at an evaluation; 0 for none", least=0, count=True
     )
-    snapshot_every: int | str = _option(
+    snapshot_every: int | str = option(
         "5m", "between checkpoints: steps (50) or a time (30s, 5m, 1h)", count=True
     )
-    keep_snapshots: int = _option(3, "how many snapshots to keep", least=1)
-    keep_every: int = _option(
+    keep_snapshots: int = option(3, "how many snapshots to keep", least=1)
+    keep_every: int = option(
         0, "steps between snapshots that are kept for good; 0 for none", least=0
     )
-    wandb: str | None = _option(None, "a Weights & Biases project to log to, or none")
+    wandb: str | None = option(None, "a Weights & Biases project to log to, or none")
 
-    peer_timeout: float | None = _option(
+    peer_timeout: float | None = option(
         None,
         "seconds of silence after which a peer is lost (default: 1.8, or 10 under fsdp)",
         least=1,
     )
-    stall_timeout: float = _option(120.0, "least seconds without progress in a stall", least=1)
-    join_timeout: float = _option(120.0, "seconds for the workers to find each other", least=1)
-    storage_timeout: float = _option(120.0, "seconds to retry a last snapshot for", least=0)
+    stall_timeout: float = option(120.0, "least seconds without progress in a stall", least=1)
+    join_timeout: float = option(120.0, "seconds for the workers to find each other", least=1)
+    storage_timeout: float = option(120.0, "seconds to retry a last snapshot for", least=0)
 
     def __post_init__(self) -> None:
-        _check_bounds(self)
+        check_bounds(self)
         Interval.parse(self.snapshot_every)
         budgets = [flag(unit) for unit in BUDGET_UNITS if getattr(self, unit) is not None]
         if len(budgets) > 1:
@@ -328,7 +235,7 @@ class Config:
 class Option(NamedTuple):
     kind: Any  # the field's annotation
     default: Any
-    marks: Mapping[str, Any]  # the help text, and what else `_option` was given
+    marks: Mapping[str, Any]  # the help text, and what else `option` was given
 
 
 @functools.cache
@@ -351,7 +258,7 @@ def per_node_options(flat: Mapping[str, Any]) -> set[str]:
     """The options that each node may choose for itself, in a run with these options."""
     lockstep = flat.get("exact") or flat.get("parallel", "ddp") != "ddp"
     marks = ("always",) if lockstep else ("always", "unless_lockstep")
-    return {name for name, option in options().items() if option.marks.get("per_node") in marks}
+    return {name for name, each in options().items() if each.marks.get("per_node") in marks}
 
 
 def override(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
