@@ -13,8 +13,9 @@ import onnx
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
+from elastic_gpt.config.model import ROTARY_BASE
 from elastic_gpt.model.architectures import NORM_EPSILON
-from elastic_gpt.model.gpt import GPT, ROTARY_BASE
+from elastic_gpt.model.gpt import GPT
 
 OPSET = 17  # the first with LayerNormalization
 IR_VERSION = 8  # of the same release; runtimes refuse one that is newer than they are

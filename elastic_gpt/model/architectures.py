@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from elastic_gpt.config import ModelConfig
+from elastic_gpt.config.model import ROTARY_BASE
 from elastic_gpt.errors import UserError
-from elastic_gpt.model.gpt import GPT, ROTARY_BASE
+from elastic_gpt.model.gpt import GPT
 
 NORM_EPSILON = 1e-5  # nn.LayerNorm's default
 

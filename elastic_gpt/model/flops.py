@@ -69,9 +69,8 @@ def flops_per_token(model_config: ModelConfig, vocab_size: int) -> int:
     Attention counts in full, though the causal mask spares half of it. Work that is done twice
     under activation checkpointing counts once.
     """
-    layers, width = model_config.layers, model_config.width
-    weights = model_config.matrix_parameters + vocab_size * width
-    attention = 2 * layers * width * model_config.context
+    weights = model_config.matrix_parameters + vocab_size * model_config.width
+    attention = 2 * model_config.layers * model_config.qkv_widths[0] * model_config.context
     return 6 * (weights + attention)
 
 

@@ -37,6 +37,7 @@ class Pretrained:
         """In fp32, under our names. No weight is read or downloaded before this is called."""
         # The context may be shorter than the source's, whose vocabulary may have been padded.
         rows = {"positions": self.config.context, "embedding": self.vocab_size}
+        rows["head"] = self.vocab_size
         for name, tensor in self._read():
             yield name, tensor[: rows.get(name)].float()
 

@@ -50,9 +50,9 @@ def _compile_ends(model: GPT) -> None:
     )
 
 
-def _normalize(norm: nn.LayerNorm, x: Tensor) -> Tensor:
+def _normalize(norm: nn.Module, x: Tensor) -> Tensor:
     """The compiler does not start on a function of torch's own."""
-    return nn.LayerNorm.forward(norm, x)
+    return type(norm).forward(norm, x)
 
 
 def _while_training(module: nn.Module, method: str, replacement: Forward) -> None:
