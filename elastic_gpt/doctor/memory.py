@@ -21,8 +21,7 @@ class Room:
 
 
 def count_parameters(model: ModelConfig, vocab_size: int) -> int:
-    rows = vocab_size + (model.context if model.positions == "learned" else 0) + 2
-    return rows * model.width + model.layers * _block_parameters(model)
+    return model.parameter_count(vocab_size)
 
 
 def snapshot_bytes(config: Config, vocab_size: int) -> int:
@@ -35,19 +34,19 @@ def snapshot_bytes(config: Config, vocab_size: int) -> int:
 def activation_bytes(config: Config, sequences: int, bf16: bool) -> int:
     """What the blocks keep for the backward pass, in eager mode. --compile keeps somewhat less."""
     model = config.model
-    # For each channel of a token: two norms' inputs in fp32, and 17 values in the working type. Of
-    # these the linear layers keep 7, GELU 4 and attention 6.
-    block = 2 * 4 + 17 * (2 if bf16 else 4) + (2 if model.dropout else 0)
-    kept = 4 * model.layers + block if config.checkpoint_activations else block * model.layers
-    return kept * model.width * model.context * sequences
+    block = _block_activation_bytes(model, 2 if bf16 else 4)
+    inputs = 4 * model.width * model.layers
+    kept = inputs + block if config.checkpoint_activations else block * model.layers
+    return kept * model.context * sequences
 
 
 def estimate_bytes(config: Config, vocab_size: int, workers: int, room: Room) -> int:
     model, parameters = config.model, count_parameters(config.model, vocab_size)
     state = snapshot_bytes(config, vocab_size) + 4 * parameters  # and the gradients
     if config.parallel == "fsdp" and workers > 1:
-        # Whole at any time, with their gradients: the embedding, one block and the next.
-        state = state // workers + 8 * (vocab_size * model.width + 2 * _block_parameters(model))
+        # Whole at any time, with their gradients: the model's ends, one block and the next.
+        whole = parameters - max(0, model.layers - 2) * model.block_parameters
+        state = state // workers + 8 * whole
     elif not room.is_gpu:
         state += snapshot_bytes(config, vocab_size)  # the copy that is saved in the background
     state += parameters * (2 * room.bf16 + 8 * config.exact)  # autocast's copies; the int64 sum
@@ -100,5 +99,18 @@ def _forms(config: Config, workers: int) -> dict[str, Config]:
     return forms
 
 
-def _block_parameters(model: ModelConfig) -> int:
-    return 12 * model.width**2 + 13 * model.width
+def _block_activation_bytes(model: ModelConfig, value_bytes: int) -> int:
+    """For one token. A GPU's RMSNorm is fused, and keeps its input but no normalized copy."""
+    queries, keys, values = model.qkv_widths
+    # The inputs of the four products, and what the activation needs: its input, or with SwiGLU
+    # both halves and the gate's value.
+    working = 2 * model.width + queries + model.sizes.mlp_width
+    working += model.sizes.mlp_width * (3 if model.activation == "swiglu" else 1)
+    # Attention's inputs, with queries and keys before and after their rotation, and its output.
+    working += 2 * (queries + keys) + values + queries
+    in_fp32 = model.width * (1 if model.parallel_residual else 2)  # the norms' inputs
+    if model.family != "gpt":
+        in_fp32 += 2 * model.width  # their normalized copies
+    if model.family == "qwen3":  # the same for queries and keys, which may need widening first
+        in_fp32 += (queries + keys) * (1 if value_bytes == 4 else 2)
+    return working * value_bytes + 4 * in_fp32 + (2 * model.width if model.dropout else 0)

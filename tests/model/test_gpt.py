@@ -29,7 +29,8 @@ def tokens(seed, *shape):
     ],
 )
 def test_presets_have_their_sizes(preset, count):
-    assert GPT(read_preset(preset).model, 8192).parameter_count() == count
+    shape = read_preset(preset).model
+    assert GPT(shape, 8192).parameter_count() == shape.parameter_count(8192) == count
 
 
 @pytest.mark.parametrize("positions", ["rotary", "learned"])

@@ -66,17 +66,21 @@ def test_snapshots_too_large_for_the_storage(tmp_path):
     assert [finding.level for finding in found] == ["ok", "warn", "fail"]
 
 
-@pytest.mark.parametrize("positions", ["rotary", "learned"])
-def test_the_parameter_count_is_the_models(positions):
-    shape = Config.from_flat(small(model__layers=3, model__positions=positions)).model
-    assert memory.count_parameters(shape, 300) == GPT(shape, 300).parameter_count()
-
-
 @pytest.mark.parametrize("bf16", [False, True])
-@pytest.mark.parametrize("again", [False, True])
-def test_the_estimate_follows_what_autograd_keeps(bf16, again):
+@pytest.mark.parametrize(
+    ("again", "changes"),
+    [
+        (False, {}),
+        (True, {}),
+        (False, {"model__parallel_residual": True, "model__mlp_width": 100}),
+        (False, {"model__family": "llama", "model__kv_heads": 1}),
+        (False, {"model__family": "qwen3", "model__kv_heads": 1, "model__head_width": 64}),
+        (False, {"model__family": "qwen3"}),
+    ],
+)
+def test_the_estimate_follows_what_autograd_keeps(bf16, again, changes):
     def measured_and_estimated(layers, sequences):
-        shape = {"model__layers": layers, "model__width": 64, "model__dropout": 0.0}
+        shape = {"model__layers": layers, "model__width": 64, "model__dropout": 0.0, **changes}
         config = Config.from_flat(small(**shape, checkpoint_activations=again))
         model = GPT(config.model, 300)
         model.load_state_dict(dict(initial_weights(model, 0)))
@@ -97,7 +101,7 @@ def test_the_estimate_follows_what_autograd_keeps(bf16, again):
     # The growth with both layers and sequences leaves out the weights and the head.
     sizes = measured_and_estimated
     measured, estimated = (sizes(2, 4) - sizes(2, 2) - sizes(1, 4) + sizes(1, 2)).tolist()
-    assert estimated == pytest.approx(measured, rel=0.05)
+    assert estimated == pytest.approx(measured, rel=0.02)
 
 
 @pytest.mark.parametrize(
