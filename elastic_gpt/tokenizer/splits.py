@@ -38,30 +38,31 @@ def native_split(split: str | None) -> _bpe.Split:
 def pre_tokenizer(split: str | None) -> dict[str, Any]:
     if split == "gpt2":  # the library has this one built in
         return BYTE_LEVEL | {"use_regex": True}
-    return {"type": "Sequence", "pretokenizers": _spelled_out(split)}
+    return {"type": "Sequence", "pretokenizers": spelled_out(PATTERNS[split])}
 
 
 def recognize(description: dict[str, Any] | None) -> _bpe.Split | None:
     """The rule of a pre-tokenizer as the library writes it, if the core knows that rule."""
-    steps = _steps(description)
+    steps = steps_of(description)
     for split in PATTERNS:
-        if steps in (_steps(pre_tokenizer(split)), _spelled_out(split)):
+        if steps in (steps_of(pre_tokenizer(split)), spelled_out(PATTERNS[split])):
             return native_split(split)
     return None
 
 
-def _spelled_out(split: str | None) -> list[dict[str, Any]]:
-    pattern = {"Regex": PATTERNS[split]}
+def spelled_out(regex: str) -> list[dict[str, Any]]:
+    """The steps that cut a text into the matches of a pattern, and spell those in bytes."""
+    pattern = {"Regex": regex}
     isolate = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
     return [isolate, BYTE_LEVEL]
 
 
-def _steps(description: dict[str, Any] | None) -> list[dict[str, Any]]:
+def steps_of(description: dict[str, Any] | None) -> list[dict[str, Any]]:
     """One spelling for what splits alike. Every character is part of some match of our patterns."""
     if description is None:
         return []
     if description["type"] == "Sequence":
-        return [step for part in description["pretokenizers"] for step in _steps(part)]
+        return [step for part in description["pretokenizers"] for step in steps_of(part)]
     if description["type"] == "ByteLevel":
         return [description | {"trim_offsets": False}]
     if description.get("invert") and description["behavior"] in ("Removed", "Isolated"):
