@@ -9,9 +9,11 @@ from pathlib import Path
 from elastic_gpt.cli.arguments import Parser
 from elastic_gpt.errors import StorageError, UserError
 from elastic_gpt.export.destination import check_destination, publish
+from elastic_gpt.export.gguf_vocabulary import Vocabulary, to_vocabulary
 from elastic_gpt.export.push import Repository
 from elastic_gpt.model.source import Source
 from elastic_gpt.storage import Folder
+from elastic_gpt.tokenizer import Tokenizer
 
 
 def main(argv: Sequence[str]) -> int:
@@ -21,6 +23,7 @@ def main(argv: Sequence[str]) -> int:
     check_destination(destination, arguments.overwrite)
     if arguments.onnx and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
         raise UserError("--onnx needs two more packages: pip install onnx onnxruntime")
+    gguf = _gguf_vocabulary(source) if arguments.gguf else None
     repository = None if arguments.push is None else Repository(arguments.push, arguments.revision)
     if repository:
         repository.check()
@@ -33,7 +36,7 @@ def main(argv: Sequence[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="elastic-gpt-export-") as scratch:
         staged = Path(scratch)
         try:
-            findings = stage(trained, staged, arguments.prompt, repository, arguments.onnx)
+            findings = stage(trained, staged, arguments.prompt, repository, arguments.onnx, gguf)
         except OSError as error:
             raise StorageError(f"cannot make the export in {staged} ($TMPDIR): {error}") from None
         for finding in findings:
@@ -45,6 +48,13 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
+def _gguf_vocabulary(source: Source) -> Vocabulary:
+    vocabulary = to_vocabulary(Tokenizer.from_json(source.run.tokenizer_json()))
+    if not importlib.util.find_spec("gguf"):
+        raise UserError("--gguf needs one more package: pip install gguf")
+    return vocabulary
+
+
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = Parser("export", __doc__)
     add = parser.add_argument
@@ -52,6 +62,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--to", required=True, metavar="DIR", help="a new or empty folder, at a path or URL")
     add("--overwrite", action="store_true", help="replace an earlier export in that folder")
     add("--onnx", action="store_true", help="add fp32 and 8-bit ONNX files for Transformers.js")
+    add("--gguf", action="store_true", help="add model.gguf for llama.cpp")
     add("--prompt", metavar="TEXT", help="for the example in the model card")
     add("--push", metavar="REPO", help="upload to OWNER/NAME on the Hugging Face Hub as well")
     add("--revision", metavar="NAME", help="the branch to push to (default: main)")

@@ -1,4 +1,4 @@
-"""A run's model as a folder that transformers, ONNX Runtime and Transformers.js load."""
+"""A run's model as a folder that transformers, ONNX Runtime, Transformers.js and llama.cpp load."""
 
 import os
 

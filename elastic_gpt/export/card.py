@@ -1,6 +1,7 @@
 """The model card, from what the run recorded and what its model does now."""
 
 import re
+import shlex
 from dataclasses import dataclass
 
 import yaml
@@ -38,12 +39,17 @@ def write_example(trained: Trained, prompt: str) -> Example:
 
 
 def model_card(
-    trained: Trained, title: str, example: Example, repository: Repository | None, onnx: bool
+    trained: Trained,
+    title: str,
+    example: Example,
+    repository: Repository | None,
+    onnx: bool,
+    gguf: bool,
 ) -> str:
     metadata = {
         "library_name": "transformers",
         "pipeline_tag": "text-generation",
-        "tags": ["elastic-gpt", *(["onnx", "transformers.js"] if onnx else [])],
+        "tags": ["elastic-gpt", *["onnx", "transformers.js"] * onnx, *["gguf"] * gguf],
         "widget": [{"text": example.prompt}],
     }
     facts = (f"- **{name}:** {value}" for name, value in _facts(trained).items())
@@ -61,6 +67,8 @@ def model_card(
     ]
     if onnx:
         sections.append('Transformers.js loads the files in `onnx/` with the dtype "fp32" or "q8".')
+    if gguf:
+        sections += ["llama.cpp loads `model.gguf`:", _fenced(_llama_cpp(example), "sh")]
     sections += ["## Limits", LIMITS.format(context=trained.model.config.context)]
     return "\n\n".join(sections) + "\n"
 
@@ -103,6 +111,11 @@ def _python(example: Example, repository: Repository | None) -> str:
         f"result = generator(prompt, {options})\n"
         "print(result[0]['generated_text'])"
     )
+
+
+def _llama_cpp(example: Example) -> str:
+    options = f"-n {example.new_tokens} --temp 0" + " --no-escape" * ("\\" in example.prompt)
+    return f"llama-completion -m model.gguf {options} -p {shlex.quote(example.prompt)}"
 
 
 def last_name(url: str) -> str:

@@ -9,6 +9,7 @@ from elastic_gpt.storage import Folder
 FILES = (
     "README.md",
     "generation_config.json",
+    "model.gguf",
     "model.safetensors",
     "onnx/model.onnx",
     "onnx/model_quantized.onnx",

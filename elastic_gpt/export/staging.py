@@ -5,13 +5,19 @@ from pathlib import Path
 from elastic_gpt.errors import UserError
 from elastic_gpt.export.card import last_name, model_card, write_example
 from elastic_gpt.export.checks import check_huggingface
+from elastic_gpt.export.gguf_vocabulary import Vocabulary
 from elastic_gpt.export.huggingface import write_huggingface
 from elastic_gpt.export.push import Repository
 from elastic_gpt.model.trained import Trained
 
 
 def stage(
-    trained: Trained, folder: Path, prompt: str | None, repository: Repository | None, onnx: bool
+    trained: Trained,
+    folder: Path,
+    prompt: str | None,
+    repository: Repository | None,
+    onnx: bool,
+    gguf: Vocabulary | None,
 ) -> list[str]:
     """Returns what the checks found, in words, or raises `CheckFailed`."""
     example = write_example(trained, _card_prompt(trained, prompt))
@@ -23,7 +29,11 @@ def stage(
         write_onnx(trained, folder)
         findings += check_onnx(trained, folder)
     title = last_name(repository.name if repository else str(trained.run))
-    card = model_card(trained, title, example, repository, onnx)
+    if gguf:
+        from elastic_gpt.export.gguf_file import write_gguf  # needs an extra
+
+        write_gguf(trained, gguf, title, folder)
+    card = model_card(trained, title, example, repository, onnx, gguf is not None)
     (folder / "README.md").write_text(card, encoding="utf-8")
     return findings
 
