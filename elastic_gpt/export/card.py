@@ -79,7 +79,7 @@ def _facts(trained: Trained) -> dict[str, str]:
     tokens = step * config.tokens_per_step
     facts = {
         "Size": f"{model.parameter_count():,} parameters: {shape.layers} layers, {shape.heads} "
-        f"heads, width {shape.width}, {shape.positions} positions",
+        f"heads, width {shape.width}, {shape.positions} positions, of the {shape.family} family",
         "Context": f"{shape.context:,} tokens, from a vocabulary of {model.vocab_size:,}",
         "Data": f"{_plain(last_name(description.data_url))}, {description.train_tokens:,} tokens "
         f"(fingerprint `{description.data_fingerprint[:12]}`)",

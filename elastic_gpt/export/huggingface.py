@@ -9,7 +9,8 @@ from typing import Any
 
 import safetensors.torch
 
-from elastic_gpt.model.architectures import to_their_config, to_their_tensors
+from elastic_gpt.model.architectures import to_their_tensors
+from elastic_gpt.model.config_json import to_their_config
 from elastic_gpt.model.trained import Trained
 
 

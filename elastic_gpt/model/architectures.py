@@ -1,67 +1,81 @@
-"""Our model in transformers' terms: a GPT-NeoX with rotary positions, a GPT-2 with learned ones.
+"""Our model in transformers' terms: a GPT-NeoX, a GPT-2, a Llama or a Qwen3.
 
 Exporting and importing read the same tables, so the two directions cannot drift apart.
 """
 
-from collections.abc import Mapping
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+import torch
 from torch import Tensor
 
 from elastic_gpt.config import ModelConfig
-from elastic_gpt.config.model import ROTARY_BASE
-from elastic_gpt.errors import UserError
 from elastic_gpt.model.gpt import GPT
 
-NORM_EPSILON = 1e-5  # nn.LayerNorm's default
-
-_THEIR_ACTIVATION = {"gelu": "gelu", "gelu_tanh": "gelu_new"}
-_OUR_ACTIVATION = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
+REQUIRED = object()  # in place of a default
+_OUR_NAME = re.compile(r"(?:blocks\.(\d+)\.)?(.+?)(\.weight|\.bias)?")
 
 
 @dataclass(frozen=True)
 class Architecture:
     model_type: str
     class_name: str
+    family: str
     positions: str
-    prefix: str  # of every tensor's name; a checkpoint without a head leaves it out
-    names: Mapping[str, str]  # the parts of our tensors' names, in their words
-    options: Mapping[str, str]  # the fields of ModelConfig, in their words
-    mlp_width: str
+    prefix: str  # of every tensor's name but the head's; a checkpoint without a head leaves it out
+    blocks: str
+    modules: Mapping[str, str]  # ours in their words; with several words, they keep its rows apart
+    options: Mapping[str, tuple[str, object]]  # the fields of ModelConfig: their key and default
     dropouts: tuple[str, ...]
-    # What transformers can vary and we cannot: our value, and theirs where a file is silent.
-    fixed: Mapping[str, tuple[object, object]]
+    fixed: Mapping[str, object]  # what transformers can vary and we cannot; these are its defaults
 
-    def tensor_name(self, name: str) -> str:
-        """Their name for one of our tensors, without the prefix."""
-        for ours, theirs in self.names.items():
-            if ours in name:
-                return name.replace(ours, theirs).replace("blocks.", self.names["blocks."])
-        raise KeyError(name)
+    def tensor_names(self, name: str, prefixed: bool = True) -> list[str]:
+        """Their names for the parts of one of our tensors."""
+        match = _OUR_NAME.fullmatch(name)
+        assert match
+        layer, module, kind = match.groups()
+        path = self.prefix if prefixed and module != "head" else ""
+        path += f"{self.blocks}.{layer}." if layer else ""
+        return [path + theirs + (kind or ".weight") for theirs in self.modules[module].split()]
 
-    def to_theirs(self, name: str, tensor: Tensor, heads: int) -> Tensor:
-        return self._rearrange(name, tensor, (3, heads))
+    def to_theirs(self, name: str, tensor: Tensor, config: ModelConfig) -> Sequence[Tensor]:
+        tensor = self._rearrange(name, tensor, (3, config.heads))
+        parts = len(self.tensor_names(name))
+        return tensor.split(config.qkv_widths) if parts == 3 else tensor.chunk(parts)
 
-    def to_ours(self, name: str, tensor: Tensor, heads: int) -> Tensor:
-        return self._rearrange(name, tensor, (heads, 3))
+    def to_ours(self, name: str, parts: list[Tensor], config: ModelConfig) -> Tensor:
+        tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
+        return self._rearrange(name, tensor, (config.heads, 3)).contiguous()
 
     def _rearrange(self, name: str, tensor: Tensor, qkv_rows: tuple[int, int]) -> Tensor:
         if self.model_type == "gpt2" and name.startswith("blocks.") and tensor.ndim == 2:
-            tensor = tensor.T  # its Conv1D is a Linear, transposed
+            return tensor.T  # its Conv1D is a Linear, transposed
         if self.model_type == "gpt_neox" and ".qkv." in name:
             # It keeps each head's query, key and value together, and we keep all queries together.
-            tensor = tensor.unflatten(0, (*qkv_rows, -1)).transpose(0, 1).flatten(0, 2)
-        return tensor.contiguous()
+            return tensor.unflatten(0, (*qkv_rows, -1)).transpose(0, 1).flatten(0, 2)
+        return tensor
 
+
+_USUAL_OPTIONS = {
+    "layers": ("num_hidden_layers", REQUIRED),
+    "heads": ("num_attention_heads", REQUIRED),
+    "width": ("hidden_size", REQUIRED),
+    "context": ("max_position_embeddings", REQUIRED),
+    "mlp_width": ("intermediate_size", None),
+    "tied": ("tie_word_embeddings", False),
+}
 
 GPT_NEOX = Architecture(
     model_type="gpt_neox",
     class_name="GPTNeoXForCausalLM",
+    family="gpt",
     positions="rotary",
     prefix="gpt_neox.",
-    names={
-        "embedding": "embed_in.weight",
+    blocks="layers",
+    modules={
+        "embedding": "embed_in",
         "attention_norm": "input_layernorm",
         "attention.qkv": "attention.query_key_value",
         "attention.out": "attention.dense",
@@ -69,38 +83,32 @@ GPT_NEOX = Architecture(
         "mlp_in": "mlp.dense_h_to_4h",
         "mlp_out": "mlp.dense_4h_to_h",
         "norm": "final_layer_norm",
-        "blocks.": "layers.",
+        "head": "embed_out",
     },
     options={
-        "layers": "num_hidden_layers",
-        "heads": "num_attention_heads",
-        "width": "hidden_size",
-        "context": "max_position_embeddings",
-        "activation": "hidden_act",
-    },
-    mlp_width="intermediate_size",
-    dropouts=("attention_dropout", "hidden_dropout"),
-    fixed={
-        "use_parallel_residual": (False, True),
-        "tie_word_embeddings": (True, False),
-        "attention_bias": (True, True),
-        "layer_norm_eps": (NORM_EPSILON, 1e-5),
+        **_USUAL_OPTIONS,
+        "activation": ("hidden_act", "gelu"),
+        "norm_epsilon": ("layer_norm_eps", 1e-5),
+        "parallel_residual": ("use_parallel_residual", True),
         # Version 4's spelling, which 5 reads too. Version 4 ignores `rope_parameters`, and would
         # silently rotate a quarter of the channels.
-        "rotary_pct": (1.0, 0.25),
-        "rotary_emb_base": (ROTARY_BASE, 10_000),
-        "rope_scaling": (None, None),
+        "rotary_share": ("rotary_pct", 0.25),
+        "rotary_base": ("rotary_emb_base", 10_000),
     },
+    dropouts=("attention_dropout", "hidden_dropout"),
+    fixed={"attention_bias": True},
 )
 
 GPT2 = Architecture(
     model_type="gpt2",
     class_name="GPT2LMHeadModel",
+    family="gpt",
     positions="learned",
     prefix="transformer.",
-    names={
-        "embedding": "wte.weight",
-        "positions": "wpe.weight",
+    blocks="h",
+    modules={
+        "embedding": "wte",
+        "positions": "wpe",
         "attention_norm": "ln_1",
         "attention.qkv": "attn.c_attn",
         "attention.out": "attn.c_proj",
@@ -108,92 +116,85 @@ GPT2 = Architecture(
         "mlp_in": "mlp.c_fc",
         "mlp_out": "mlp.c_proj",
         "norm": "ln_f",
-        "blocks.": "h.",
+        "head": "lm_head",
     },
     options={
-        "layers": "n_layer",
-        "heads": "n_head",
-        "width": "n_embd",
-        "context": "n_positions",
-        "activation": "activation_function",
+        "layers": ("n_layer", REQUIRED),
+        "heads": ("n_head", REQUIRED),
+        "width": ("n_embd", REQUIRED),
+        "context": ("n_positions", REQUIRED),
+        "mlp_width": ("n_inner", None),
+        "tied": ("tie_word_embeddings", True),
+        "activation": ("activation_function", "gelu_new"),
+        "norm_epsilon": ("layer_norm_epsilon", 1e-5),
     },
-    mlp_width="n_inner",
     dropouts=("attn_pdrop", "embd_pdrop", "resid_pdrop"),
     fixed={
-        "tie_word_embeddings": (True, True),
-        "layer_norm_epsilon": (NORM_EPSILON, 1e-5),
-        "scale_attn_weights": (True, True),
-        "scale_attn_by_inverse_layer_idx": (False, False),
-        "add_cross_attention": (False, False),
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "add_cross_attention": False,
     },
 )
 
+LLAMA = Architecture(
+    model_type="llama",
+    class_name="LlamaForCausalLM",
+    family="llama",
+    positions="rotary",
+    prefix="model.",
+    blocks="layers",
+    modules={
+        "embedding": "embed_tokens",
+        "attention_norm": "input_layernorm",
+        "attention.qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
+        "attention.out": "self_attn.o_proj",
+        "mlp_norm": "post_attention_layernorm",
+        "mlp_in": "mlp.gate_proj mlp.up_proj",
+        "mlp_out": "mlp.down_proj",
+        "norm": "norm",
+        "head": "lm_head",
+    },
+    options={
+        **_USUAL_OPTIONS,
+        "kv_heads": ("num_key_value_heads", None),
+        "head_width": ("head_dim", None),
+        "activation": ("hidden_act", "silu"),
+        "norm_epsilon": ("rms_norm_eps", 1e-6),
+        "rotary_base": ("rope_theta", 10_000),  # again in version 4's spelling
+    },
+    dropouts=("attention_dropout",),
+    fixed={"attention_bias": False, "mlp_bias": False, "sliding_window": None},
+)
+
+QWEN3 = dataclasses.replace(
+    LLAMA,
+    model_type="qwen3",
+    class_name="Qwen3ForCausalLM",
+    family="qwen3",
+    modules={
+        **LLAMA.modules,
+        "attention.q_norm": "self_attn.q_norm",
+        "attention.k_norm": "self_attn.k_norm",
+    },
+    options={**LLAMA.options, "head_width": ("head_dim", 128)},
+    fixed={"attention_bias": False, "use_sliding_window": False},
+)
+
+ARCHITECTURES = (GPT_NEOX, GPT2, LLAMA, QWEN3)
+
 
 def architecture_of(config: ModelConfig) -> Architecture:
-    return GPT_NEOX if config.positions == "rotary" else GPT2
+    kind = (config.family, config.positions)
+    return next(each for each in ARCHITECTURES if (each.family, each.positions) == kind)
 
 
 def to_their_tensors(model: GPT) -> dict[str, Tensor]:
-    """Without the head, which is tied."""
-    theirs, heads = architecture_of(model.config), model.config.heads
+    """A tied head is left out."""
+    theirs = architecture_of(model.config)
     return {
-        theirs.prefix + theirs.tensor_name(name): theirs.to_theirs(name, tensor, heads)
+        key: part.contiguous()
         for name, tensor in model.state_dict().items()
-    }
-
-
-def to_their_config(config: ModelConfig, vocab_size: int) -> dict[str, Any]:
-    """The model's part of a config.json."""
-    architecture = architecture_of(config)
-    values = {**vars(config), "activation": _THEIR_ACTIVATION[config.activation]}
-    return {
-        "model_type": architecture.model_type,
-        "architectures": [architecture.class_name],
-        "vocab_size": vocab_size,
-        **{theirs: values[ours] for ours, theirs in architecture.options.items()},
-        architecture.mlp_width: 4 * config.width,
-        **dict.fromkeys(architecture.dropouts, float(config.dropout)),
-        **{key: ours for key, (ours, _) in architecture.fixed.items()},
-    }
-
-
-def to_our_config(theirs: Mapping[str, Any], source: str) -> ModelConfig:
-    """Read a config.json, refusing any model that ours would compute differently."""
-
-    def refuse(reason: str) -> UserError:
-        return UserError(
-            f"cannot start from {source}: {reason}; "
-            "--init-from takes a run, an export of one, or a GPT-2"
+        for key, part in zip(
+            theirs.tensor_names(name), theirs.to_theirs(name, tensor, model.config), strict=True
         )
-
-    kind = theirs.get("model_type")
-    architecture = next((a for a in (GPT_NEOX, GPT2) if a.model_type == kind), None)
-    if architecture is None:
-        raise refuse(f"its model_type is {kind!r}")
-    theirs = _in_version_4_spelling(theirs)
-    values: dict[str, Any] = {ours: theirs.get(key) for ours, key in architecture.options.items()}
-    values["activation"] = _OUR_ACTIVATION.get(str(values["activation"]))
-    for ours, key in architecture.options.items():
-        if not isinstance(values[ours], str if ours == "activation" else int):
-            raise refuse(f"its {key} is {theirs.get(key)!r}")
-    mlp_width = 4 * values["width"]
-    if theirs.get(architecture.mlp_width) not in (None, mlp_width):
-        raise refuse(f"its {architecture.mlp_width} is not {mlp_width}")
-    for key, (needed, default) in architecture.fixed.items():
-        if theirs.get(key, default) != needed:
-            raise refuse(f"its {key} is {theirs.get(key, default)}, and ours is always {needed}")
-    return ModelConfig(**{**values, "positions": architecture.positions})
-
-
-def _in_version_4_spelling(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """An export that transformers 5 has saved again has `rope_parameters`."""
-    rope = config.get("rope_parameters")
-    if not isinstance(rope, dict):
-        return config
-    renamed = {"partial_rotary_factor": "rotary_pct", "rope_theta": "rotary_emb_base"}
-    scaling = None if rope.get("rope_type", "default") == "default" else rope["rope_type"]
-    return {
-        **config,
-        **{renamed[k]: rope[k] for k in renamed if k in rope},
-        "rope_scaling": scaling,
     }

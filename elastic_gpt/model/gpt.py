@@ -10,9 +10,11 @@ value heads, D for a head's channels, R for those of them that rotate and V for 
 import hashlib
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends import cuda
 from torch.nn import functional
 
 from elastic_gpt.config import ModelConfig
@@ -83,9 +85,17 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool
 ) -> Tensor:
     """Each run of H / G heads of the queries (B, H, T, D) shares one head of keys and values."""
+    run = q.shape[1] // k.shape[1]
+    if run > 1 and not q.is_cpu and not _has_grouped_kernel(q, k, v, mask, dropout, causal):
+        k, v, run = k.repeat_interleave(run, dim=1), v.repeat_interleave(run, dim=1), 1
     return functional.scaled_dot_product_attention(
-        q, k, v, mask, dropout, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+        q, k, v, mask, dropout, is_causal=causal, enable_gqa=run > 1
     )
+
+
+def _has_grouped_kernel(*arguments: Any) -> bool:
+    """In fp32, or on a GPU before the A100, torch would fall back to storing all T x T scores."""
+    return cuda.can_use_flash_attention(cuda.SDPAParams(*arguments, True))
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:

@@ -1,29 +1,20 @@
-"""Weights to start a new run from: another run's, an export's, or a Hugging Face GPT-2's."""
+"""Weights to start a new run from: another run's, an export's, or a Hugging Face model's."""
 
-import contextlib
 import dataclasses
 import json
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-import safetensors
 import torch
-from torch import Tensor
 
 from elastic_gpt import hub
 from elastic_gpt.config import ModelConfig
-from elastic_gpt.errors import StorageError, UserError
-from elastic_gpt.model.architectures import architecture_of, to_our_config
-from elastic_gpt.model.gpt import GPT
+from elastic_gpt.errors import UserError
 from elastic_gpt.model.source import Source, split_snapshot_url
+from elastic_gpt.model.transformers_checkpoint import Tensors, TransformersCheckpoint
 from elastic_gpt.run.folder import Run
 from elastic_gpt.storage import Folder, redact
 from elastic_gpt.tokenizer import Tokenizer
-
-Tensors = Iterator[tuple[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -36,8 +27,8 @@ class Pretrained:
     def weights(self) -> Tensors:
         """In fp32, under our names. No weight is read or downloaded before this is called."""
         # The context may be shorter than the source's, whose vocabulary may have been padded.
-        rows = {"positions": self.config.context, "embedding": self.vocab_size}
-        rows["head"] = self.vocab_size
+        vocabulary = self.vocab_size
+        rows = {"positions": self.config.context, "embedding": vocabulary, "head": vocabulary}
         for name, tensor in self._read():
             yield name, tensor[: rows.get(name)].float()
 
@@ -84,73 +75,15 @@ class _RunCheckpoint:
             yield name, torch.from_numpy(weights.pop(name))
 
 
-class _TransformersCheckpoint:
-    """A model in transformers' layout, in a folder or else on the Hub."""
-
-    def __init__(self, name: str, folder: Folder | None) -> None:
-        self._name, self._folder = name, folder
-        self.tokenizer_name = name if folder is None else f"{folder}/tokenizer.json"
-        with self._file("config.json") as path:
-            try:
-                settings = json.loads(path.read_bytes())
-                self.vocab_size = int(settings["vocab_size"])
-            except (ValueError, KeyError, TypeError):
-                raise UserError(f"{name}/config.json does not describe a language model") from None
-        self.config = to_our_config(settings, name)
-
-    def tokenizer(self) -> Tokenizer:
-        with self._file("tokenizer.json") as path:
-            return Tokenizer.from_json(path.read_bytes())
-
-    def tensors(self) -> Tensors:
-        with self._file("model.safetensors") as path:
-            try:
-                with safetensors.safe_open(path, "pt") as file:
-                    yield from self._translated(file)
-            except (safetensors.SafetensorError, RuntimeError) as error:
-                raise UserError(f"cannot use {self._name}/model.safetensors: {error}") from None
-
-    def _translated(self, file: Any) -> Tensors:
-        architecture = architecture_of(self.config)
-        headless = architecture.tensor_name("embedding") in set(file.keys())
-        # Our layers leave their memory untouched, so this model takes none.
-        for name, expected in GPT(self.config, self.vocab_size).named_parameters():
-            key = ("" if headless else architecture.prefix) + architecture.tensor_name(name)
-            tensor = architecture.to_ours(name, file.get_tensor(key), self.config.heads)
-            if tensor.shape != expected.shape:
-                raise UserError(f"{key} in {self._name} does not have the shape in its config.json")
-            yield name, tensor
-
-    @contextlib.contextmanager
-    def _file(self, name: str) -> Iterator[Path]:
-        if self._folder is None:
-            yield _download_from_hub(self._name, name)
-        elif self._folder.local_path:
-            yield self._folder.local_path / name
-        else:
-            with tempfile.TemporaryDirectory() as scratch:
-                self._folder.download(name, Path(scratch, name))
-                yield Path(scratch, name)
-
-
-def _open(source: str) -> _RunCheckpoint | _TransformersCheckpoint:
+def _open(source: str) -> _RunCheckpoint | TransformersCheckpoint:
     folder = Folder(source)
     if Run(split_snapshot_url(source)[0]).read_description():
         return _RunCheckpoint(source)
-    if "config.json" in (names := folder.names()):
-        if missing := {"tokenizer.json", "model.safetensors"}.difference(names):
-            raise UserError(f"cannot start from {folder}: it has no {min(missing)}")
-        return _TransformersCheckpoint(str(folder), folder)
+    if "config.json" in folder.names():
+        return TransformersCheckpoint(str(folder), folder)
     if hub.may_name_a_model(source):
-        return _TransformersCheckpoint(source, None)
+        return TransformersCheckpoint(source, None)
     raise UserError(f"--init-from: there is no run and no exported model at {folder}")
-
-
-def _download_from_hub(model: str, name: str) -> Path:
-    try:
-        return hub.download(model, name)
-    except StorageError as error:
-        raise UserError(f"--init-from {model} is not a folder here, and {error}") from None
 
 
 def _what_decides_ids(tokenizer: Tokenizer) -> object:

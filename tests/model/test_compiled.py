@@ -1,14 +1,16 @@
 """The model as --compile runs it on a GPU. ELASTIC_GPT_TEST_DEVICE=cpu rehearses it."""
 
+import dataclasses
 import os
 
 import pytest
 import torch
 
-from elastic_gpt.config import Config, ModelConfig
+from elastic_gpt.config import Config
 from elastic_gpt.model import loss
-from elastic_gpt.model.gpt import GPT, initial_weights
+from elastic_gpt.model.gpt import GPT
 from elastic_gpt.training.parallel import blocks
+from tests.use.runs import SHAPES, random_model
 
 DEVICE = os.environ.get("ELASTIC_GPT_TEST_DEVICE", "cuda")
 pytestmark = [
@@ -18,17 +20,20 @@ pytestmark = [
 
 
 @pytest.mark.parametrize(
-    ("dtype", "positions"), [(torch.bfloat16, "rotary"), (torch.float16, "learned")], ids=str
+    ("dtype", "name"),
+    [(torch.bfloat16, "rotary"), (torch.float16, "learned"), (torch.bfloat16, "qwen3")],
+    ids=str,
 )
-def test_compiled_blocks_and_ends_follow_the_eager_model(monkeypatch, capsys, dtype, positions):
+def test_compiled_blocks_and_ends_follow_the_eager_model(monkeypatch, capsys, dtype, name):
     if DEVICE == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] < 8:
         pytest.skip("this GPU has no bf16")
     monkeypatch.setattr(blocks, "COMPILE_ENDS_ON", {DEVICE})
     monkeypatch.setitem(loss.SLICE_LOGITS, DEVICE, 1)
-    shape = ModelConfig(layers=2, heads=2, width=64, context=24, positions=positions)
+    shape = dataclasses.replace(SHAPES[name], width=64, context=24)
     eager, compiled = GPT(shape, 333), GPT(shape, 333)
+    weights = random_model(shape, 333).state_dict()
     for model in (eager, compiled):
-        model.load_state_dict(dict(initial_weights(model, 0)))
+        model.load_state_dict({name: w / 10 if w.ndim == 2 else w for name, w in weights.items()})
     blocks.adapt_blocks(compiled.to(DEVICE), Config(model=shape, compile=True))
     torch.compiler.reset()
     graphs = torch._dynamo.utils.counters["stats"]

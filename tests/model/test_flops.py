@@ -3,17 +3,14 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from elastic_gpt.config import ModelConfig
 from elastic_gpt.model.flops import flops_per_token, peak_flops
 from elastic_gpt.model.gpt import GPT
+from tests.use.runs import SHAPES
 
 
-@pytest.mark.parametrize(
-    ("layers", "width", "context", "vocab_size"), [(1, 16, 8, 50), (3, 24, 40, 333)]
-)
-def test_the_count_is_torchs_own(layers, width, context, vocab_size):
-    shape = ModelConfig(layers=layers, heads=2, width=width, context=context)
-    tokens = torch.zeros(2, context, dtype=torch.int64)
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_the_count_is_torchs_own(shape):
+    tokens, vocab_size = torch.zeros(2, shape.context, dtype=torch.int64), 333
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         GPT(shape, vocab_size)(tokens).sum().backward()
     assert counter.get_total_flops() == tokens.numel() * flops_per_token(shape, vocab_size)

@@ -6,10 +6,11 @@ from elastic_gpt.cli.training_flags import read_preset
 from elastic_gpt.config import ModelConfig
 from elastic_gpt.model import loss
 from elastic_gpt.model.gpt import GPT, causal_attention, initial_weights
+from tests.use.runs import SHAPES, random_model
 
 
-def make(positions="rotary", seed=0):
-    model = GPT(ModelConfig(layers=2, heads=2, width=16, context=12, positions=positions), 50)
+def make(seed=0):
+    model = GPT(ModelConfig(layers=2, heads=2, width=16, context=12), 50)
     model.load_state_dict(dict(initial_weights(model, seed)))
     return model
 
@@ -33,9 +34,9 @@ def test_presets_have_their_sizes(preset, count):
     assert GPT(shape, 8192).parameter_count() == shape.parameter_count(8192) == count
 
 
-@pytest.mark.parametrize("positions", ["rotary", "learned"])
-def test_no_position_sees_a_later_one(positions):
-    model, first = make(positions), tokens(0, 1, 12)
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_no_position_sees_a_later_one(shape):
+    model, first = random_model(shape, 50), tokens(0, 1, 12)
     second = torch.cat([first[:, :7], (first[:, 7:] + 1) % 50], dim=1)
     same = (model(first) == model(second)).all(dim=-1)[0]
     assert same.tolist() == [True] * 7 + [False] * 5

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from elastic_gpt.cli import main
-from tests.use.runs import LEARNED, ROTARY, load, make_run
+from tests.use.runs import SHAPES, load, make_run
 
 
 @pytest.fixture
@@ -25,10 +25,10 @@ def run(tmp_path):
     return make_run(tmp_path / "run")
 
 
-@pytest.fixture(scope="session", params=[ROTARY, LEARNED], ids=["rotary", "learned"])
+@pytest.fixture(scope="session", params=SHAPES)
 def export(request, tmp_path_factory):
     """A run and its export, with ONNX files. Tests must leave both as they are."""
     root = tmp_path_factory.mktemp("export")
-    run = make_run(root / "run", request.param)
+    run = make_run(root / "run", SHAPES[request.param])
     assert main(["export", str(run), "--to", str(root / "model"), "--onnx"]) == 0
     return SimpleNamespace(run=run, trained=load(run), folder=root / "model")

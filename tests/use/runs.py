@@ -1,5 +1,6 @@
 """Runs that are written directly, which is far quicker than training them."""
 
+import dataclasses
 import functools
 import hashlib
 import random
@@ -8,6 +9,7 @@ import torch
 
 from elastic_gpt.config import Config, ModelConfig
 from elastic_gpt.model.gpt import GPT
+from elastic_gpt.model.pretrained import load_pretrained
 from elastic_gpt.model.source import Source
 from elastic_gpt.model.trained import load_trained
 from elastic_gpt.run.folder import Description, Run
@@ -18,6 +20,16 @@ ROTARY = ModelConfig(layers=2, heads=2, width=32, context=48)
 LEARNED = ModelConfig(
     layers=2, heads=2, width=32, context=48, positions="learned", activation="gelu_tanh"
 )
+PYTHIA = dataclasses.replace(
+    ROTARY, rotary_share=0.25, parallel_residual=True, tied=False, mlp_width=40, norm_epsilon=0.01
+)
+LLAMA = ModelConfig(
+    layers=2, heads=4, width=32, context=48, family="llama", kv_heads=2, rotary_scaling=8
+)
+QWEN3 = dataclasses.replace(
+    LLAMA, family="qwen3", head_width=12, tied=False, rotary_base=1e6, rotary_scaling=1
+)
+SHAPES = {"rotary": ROTARY, "learned": LEARNED, "pythia": PYTHIA, "llama": LLAMA, "qwen3": QWEN3}
 WORDS = [
     "once",
     "upon",
@@ -85,3 +97,12 @@ def add_snapshot(run, step, model=None):
 
 def load(run):
     return load_trained(Source.open(str(run)))
+
+
+def start_from(source, tokenizer=None, context=48):
+    """The model that a run with this --init-from begins as."""
+    tokenizer_json = (tokenizer or learn_tokenizer()).to_json()
+    pretrained = load_pretrained(str(source), tokenizer_json, dropout=0.1, context=context)
+    model = GPT(pretrained.config, pretrained.vocab_size).eval()
+    model.load_state_dict(dict(pretrained.weights()))
+    return model

@@ -51,10 +51,18 @@ def test_a_pipeline_with_no_settings_stays_within_the_context(export):
     assert len(result["generated_token_ids"]) == export.trained.model.config.context
 
 
-def test_rotary_settings_are_spelled_for_version_4(cli, run, tmp_path):
-    cli("export", run, "--to", tmp_path / "model")
-    config = json.loads((tmp_path / "model/config.json").read_text())
-    assert (config["rotary_pct"], config["rotary_emb_base"]) == (1.0, 10_000)
+def test_settings_are_spelled_for_version_4_and_for_llama_cpps_converter(export):
+    config = json.loads((export.folder / "config.json").read_text())
+    expected = {
+        "gpt_neox": {
+            "rotary_pct": export.trained.model.config.rotary_share,
+            "rotary_emb_base": 1e4,
+        },
+        "gpt2": {"n_ctx": 48},
+        "llama": {"rope_theta": 1e4, "head_dim": 8},
+        "qwen3": {"rope_theta": 1e6, "head_dim": 12},
+    }[config["model_type"]]
+    assert {key: config[key] for key in expected} == expected
 
 
 @pytest.mark.parametrize(

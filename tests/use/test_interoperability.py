@@ -1,6 +1,6 @@
 """Exports in other people's software, some of it downloaded. With -s, the figures are printed.
 
-$CHECK_RUN names a trained run to check in place of two random models, and $CHECK_TEXT more text
+$CHECK_RUN names a trained run to check in place of the random models, and $CHECK_TEXT more text
 on which to compare token ids.
 """
 
@@ -21,17 +21,14 @@ from elastic_gpt.cli import main
 from elastic_gpt.data.sources import read_documents
 from elastic_gpt.export.onnx_files import EIGHT_BIT_FILE, FP32_FILE, onnx_logits
 from elastic_gpt.model.generation import generate
-from elastic_gpt.model.gpt import GPT
-from elastic_gpt.model.pretrained import load_pretrained
 from elastic_gpt.model.scoring import passes, score, token_stream
-from elastic_gpt.tokenizer.loading import load_tokenizer
-from tests.use.runs import LEARNED, ROTARY, load, make_run
+from tests.use.runs import SHAPES, load, make_run
 
 pytestmark = pytest.mark.slow
 
 HERE = Path(__file__).parent
 PROMPTS = ["Once upon a time", 'Tom said, "Look', "The", "Привет 🙂"]
-RUNS = {"chosen": None} if os.environ.get("CHECK_RUN") else {"rotary": ROTARY, "learned": LEARNED}
+RUNS = {"chosen": None} if os.environ.get("CHECK_RUN") else SHAPES
 
 
 @pytest.fixture(scope="module", params=RUNS)
@@ -131,16 +128,3 @@ def test_the_loss_in_onnx_runtime(subject):
         size = (subject.folder / file).stat().st_size
         print(f"{file}: {size:,} bytes, loss {nats / ours.tokens:.7f} against {ours.loss:.7f}")
         assert nats / ours.tokens == pytest.approx(ours.loss, abs=tolerance)
-
-
-def test_distilgpt2_in_our_model():
-    name, tokenizer = "distilbert/distilgpt2", load_tokenizer("openai-community/gpt2")
-    pretrained = load_pretrained(name, tokenizer.to_json(), dropout=0.0, context=4096)
-    ours = GPT(pretrained.config, pretrained.vocab_size).eval()
-    ours.load_state_dict(dict(pretrained.weights()))
-    tokens = torch.tensor([tokenizer.encode(Path(__file__).read_text("utf-8"))[:1024]])
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(name)
-    with torch.no_grad():
-        error = (ours(tokens) - theirs(tokens).logits).abs().max()
-    print(f"{name}: logits within {error:.1e} over {tokens.numel():,} tokens")
-    assert error < 1e-3

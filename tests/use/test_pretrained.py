@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import shutil
 import subprocess
@@ -9,17 +8,11 @@ import torch
 import transformers
 
 from elastic_gpt.errors import UserError
-from elastic_gpt.model.gpt import GPT
-from elastic_gpt.model.pretrained import load_pretrained
-from tests.use.runs import learn_tokenizer, load, stories
+from tests.use.runs import learn_tokenizer, load, start_from, stories
 
 
-def start_from(source, tokenizer=None, context=48):
-    tokenizer_json = (tokenizer or learn_tokenizer()).to_json()
-    pretrained = load_pretrained(str(source), tokenizer_json, dropout=0.1, context=context)
-    model = GPT(pretrained.config, pretrained.vocab_size).eval()
-    model.load_state_dict(dict(pretrained.weights()))
-    return model
+def filled_in(config):
+    return vars(config) | config.sizes._asdict()
 
 
 @pytest.fixture
@@ -35,7 +28,7 @@ def test_the_weights_come_back_bit_for_bit(cli, export, tmp_path):
     original = export.trained.model
     for source in (export.run, export.trained.snapshot.folder, export.folder, remote, saved_again):
         model = start_from(source)
-        assert model.config == dataclasses.replace(original.config, dropout=0.1)
+        assert filled_in(model.config) == filled_in(original.config) | {"dropout": 0.1}
         torch.testing.assert_close(model.state_dict(), original.state_dict(), atol=0, rtol=0)
 
 
@@ -47,51 +40,10 @@ def test_the_context_can_shrink_and_with_rotary_positions_grow(export):
         assert start_from(source, context=96).config.context == longest
 
 
-def test_a_gpt2_in_half_precision_without_a_head_and_with_a_padded_vocabulary(tmp_path):
-    torch.manual_seed(0)
-    config = transformers.GPT2Config(vocab_size=320, n_embd=32, n_layer=2, n_head=4, n_positions=64)
-    theirs = transformers.GPT2LMHeadModel(config).half().eval()
-    theirs.transformer.save_pretrained(tmp_path)
-    (tmp_path / "tokenizer.json").write_bytes(learn_tokenizer().to_json())
-    tokens = torch.arange(48)[None]
-    expected = theirs.float()(tokens).logits[..., : learn_tokenizer().vocab_size]
-    torch.testing.assert_close(start_from(tmp_path)(tokens), expected)
-
-
 def test_another_tokenizer_is_refused_with_the_fix(export):
     for source in (export.run, export.folder):
         with pytest.raises(UserError, match=f"prepare --tokenizer {source}/tokenizer.json"):
             start_from(source, learn_tokenizer(290))
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        ({"model_type": "llama"}, "llama"),
-        ({"tie_word_embeddings": False}, "tie_word_embeddings"),
-        ({"hidden_act": "relu", "activation_function": "relu"}, "relu"),
-        ({"intermediate_size": 64, "n_inner": 64}, "is not 128"),
-        ({"rope_parameters": {"partial_rotary_factor": 0.25}, "scale_attn_weights": 0}, "always"),
-        ({"num_hidden_layers": 3, "n_layer": 3}, "model.safetensors"),
-        ({"vocab_size": 400}, "shape"),
-        ({"vocab_size": 100}, "100 rows"),
-    ],
-)
-def test_a_model_that_ours_would_compute_differently_is_refused(copy, change, cause):
-    file = copy / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | change))
-    with pytest.raises(UserError, match=cause):
-        start_from(copy)
-
-
-@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
-def test_a_cut_or_missing_file_is_named(copy, name):
-    (copy / name).write_bytes((copy / name).read_bytes()[:100])
-    with pytest.raises(UserError, match=name):
-        start_from(copy)
-    (copy / name).unlink()
-    with pytest.raises(UserError, match=f"no {name}|no exported model"):
-        start_from(copy)
 
 
 def test_a_slip_in_a_path_is_not_taken_to_the_hub(tmp_path, monkeypatch):

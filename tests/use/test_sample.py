@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from elastic_gpt.cli.sample import stream
 from elastic_gpt.model.generation import generate
-from tests.use.runs import LEARNED, ROTARY, learn_tokenizer, random_model
+from tests.use.runs import ROTARY, SHAPES, learn_tokenizer, random_model
 
 NEVER = -1
 
@@ -25,7 +25,7 @@ def fixed_model(probabilities):
     return model
 
 
-@pytest.mark.parametrize("config", [ROTARY, LEARNED])
+@pytest.mark.parametrize("config", SHAPES.values(), ids=SHAPES)
 def test_the_cache_gives_what_whole_passes_give(config):
     model, tokens = random_model(config, 100), [5, 6, 7]
     written = list(generate(model, tokens, max_tokens=46, end_of_text=NEVER, temperature=0))
@@ -36,7 +36,7 @@ def test_the_cache_gives_what_whole_passes_give(config):
 
 @settings(max_examples=15)
 @given(
-    config=st.sampled_from([ROTARY, LEARNED]),
+    config=st.sampled_from(list(SHAPES.values())),
     context=st.integers(1, 9),
     prompt=st.lists(st.integers(0, 49), min_size=1, max_size=20),
 )
