@@ -15,7 +15,8 @@ import torch
 import transformers
 
 from elastic_gpt.config import ModelConfig
-from elastic_gpt.model.architectures import to_their_config, to_their_tensors
+from elastic_gpt.model.architectures import to_their_tensors
+from elastic_gpt.model.config_json import to_their_config
 from elastic_gpt.model.generation import generate
 from elastic_gpt.model.gpt import GPT, initial_weights
 

@@ -86,7 +86,7 @@ def attend(
 ) -> Tensor:
     """Each run of H / G heads of the queries (B, H, T, D) shares one head of keys and values."""
     run = q.shape[1] // k.shape[1]
-    if run > 1 and not q.is_cpu and not _has_grouped_kernel(q, k, v, mask, dropout, causal):
+    if run > 1 and not q.is_cpu and not _has_grouped_kernel(q, k, v, mask, dropout, causal, True):
         k, v, run = k.repeat_interleave(run, dim=1), v.repeat_interleave(run, dim=1), 1
     return functional.scaled_dot_product_attention(
         q, k, v, mask, dropout, is_causal=causal, enable_gqa=run > 1
@@ -95,7 +95,7 @@ def attend(
 
 def _has_grouped_kernel(*arguments: Any) -> bool:
     """In fp32, or on a GPU before the A100, torch would fall back to storing all T x T scores."""
-    return cuda.can_use_flash_attention(cuda.SDPAParams(*arguments, True))
+    return cuda.can_use_flash_attention(cuda.SDPAParams(*arguments))
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
@@ -155,9 +155,14 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, rotation: Rotation | None, cache: LayerCache | None) -> Tensor:
-        attended = x + self.dropout(self.attention(self.attention_norm(x), rotation, cache))
-        hidden = self.mlp_in(self.mlp_norm(x if self.parallel_residual else attended))
-        return attended + self.dropout(self.mlp_out(self.activate(hidden)))
+        attended = self.dropout(self.attention(self.attention_norm(x), rotation, cache))
+        if self.parallel_residual:
+            return x + (attended + self.mlp(x))
+        x = x + attended
+        return x + self.mlp(x)
+
+    def mlp(self, x: Tensor) -> Tensor:
+        return self.dropout(self.mlp_out(self.activate(self.mlp_in(self.mlp_norm(x)))))
 
     def activate(self, hidden: Tensor) -> Tensor:
         if self.activation == "swiglu":
