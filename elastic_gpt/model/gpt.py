@@ -10,11 +10,9 @@ value heads, D for a head's channels, R for those of them that rotate and V for 
 import hashlib
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.backends import cuda
 from torch.nn import functional
 
 from elastic_gpt.config import ModelConfig
@@ -86,16 +84,13 @@ def attend(
 ) -> Tensor:
     """Each run of H / G heads of the queries (B, H, T, D) shares one head of keys and values."""
     run = q.shape[1] // k.shape[1]
-    if run > 1 and not q.is_cpu and not _has_grouped_kernel(q, k, v, mask, dropout, causal, True):
+    if run > 1 and not q.is_cpu and q.dtype != torch.bfloat16:
+        # The kernel for fp32, and for GPUs without bf16, lacks groups. torch would not use it, and
+        # would store all T x T scores.
         k, v, run = k.repeat_interleave(run, dim=1), v.repeat_interleave(run, dim=1), 1
     return functional.scaled_dot_product_attention(
         q, k, v, mask, dropout, is_causal=causal, enable_gqa=run > 1
     )
-
-
-def _has_grouped_kernel(*arguments: Any) -> bool:
-    """In fp32, or on a GPU before the A100, torch would fall back to storing all T x T scores."""
-    return cuda.can_use_flash_attention(cuda.SDPAParams(*arguments))
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
