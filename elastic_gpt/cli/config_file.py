@@ -1,6 +1,7 @@
 """Presets and YAML files, read into flat options. Values follow the same rules as flags."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import yaml
 from elastic_gpt.cli.option_names import PLACES, SHORT_FORMS, suggestion
 from elastic_gpt.cli.option_values import parse_value, shorten
 from elastic_gpt.config import BUDGET_UNITS, options, override
+from elastic_gpt.config.dial import parse_depth
 from elastic_gpt.errors import UserError
 
 PRESETS = Path(__file__).parent.parent / "presets"
@@ -25,15 +27,29 @@ def preset_names() -> list[str]:
 
 
 def read_config(name: str, named_by: tuple[str, ...] = ()) -> dict[str, Any]:
-    """What a preset or file sets, `data` and `out` included, over what its `config` key names."""
+    """What a preset or file sets, `data` and `out` included, over what its `config` key names.
+
+    A setting of the dial, such as d12, sets only `depth`: what follows from it depends on the rest.
+    """
+    if depth := _dial_depth(name, Path()):
+        return {"depth": depth}
     path = _locate(name, Path())
     values = _values(_compose(path, name), name)
     if (base := values.pop("config", None)) is None:
         return values
+    if depth := _dial_depth(base, path.parent):
+        return values | {"depth": depth}
     chain = (*named_by, os.path.realpath(path))
     if chain[-1] in named_by or len(chain) > MAX_DEPTH:
         raise UserError(f"the `config` keys from {name} on go round in a circle, or on too long")
     return override(read_config(str(_locate(base, path.parent)), chain), values)
+
+
+def _dial_depth(name: str, folder: Path) -> int | None:
+    """A file of that name comes first. A folder does not, since it may well be the run."""
+    match, path = re.fullmatch("[dD]([0-9]+)", name), folder / name
+    is_file = os.path.exists(path) and not os.path.isdir(path)
+    return parse_depth(match[1]) if match and not is_file else None
 
 
 def _locate(name: str, folder: Path) -> Path:
@@ -76,8 +92,8 @@ def _compose(path: Path, name: str) -> yaml.MappingNode:
             content = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         raise UserError(
-            f"--config {name[:300]} is neither a preset ({', '.join(preset_names())}) nor a "
-            f"readable file: {getattr(error, 'strerror', error)}"
+            f"--config {name[:300]} is neither a preset ({', '.join(preset_names())}), a depth "
+            f"(d4, d12, ...) nor a readable file: {getattr(error, 'strerror', error)}"
         ) from None
     if len(content) > MAX_BYTES:
         raise UserError(f"{name} has more than {MAX_BYTES >> 20} MiB, so it is no list of options")

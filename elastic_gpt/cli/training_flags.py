@@ -13,7 +13,7 @@ from elastic_gpt.cli.arguments import Parser
 from elastic_gpt.cli.config_file import preset_names, read_config
 from elastic_gpt.cli.option_names import PLACES, SHORT_FORMS, suggestion
 from elastic_gpt.cli.option_values import parse_value, placeholder, shorten
-from elastic_gpt.config import SHAPE, Config, flag, options, override
+from elastic_gpt.config import BUDGET_UNITS, SHAPE, Config, dial, flag, options, override
 from elastic_gpt.data.mixture import parse_weights
 from elastic_gpt.errors import Error, StorageError, UserError, warn
 from elastic_gpt.run.folder import Run
@@ -49,6 +49,7 @@ def parse_training_flags(argv: Sequence[str], prog: str = "elastic-gpt train") -
     out = given.pop("out", "" if examining else None)
     if out is None:
         raise UserError("--out is required: the folder or URL of the run")
+    depth = given.pop("depth", None)
     _check_shape_flags(flags, given)
 
     if examining:
@@ -57,13 +58,13 @@ def parse_training_flags(argv: Sequence[str], prog: str = "elastic-gpt train") -
         patience_s = given.get("storage_timeout", options()["storage_timeout"].default)
         recipe = _recall(out, patience_s if command == "train" else 0.0)
     if recipe:
-        config = _resume(recipe, given)
+        config = _resume_on_dial(recipe, depth, given) if depth else _resume(recipe, given)
         if data is None:
             with contextlib.suppress(*([UserError] if examining else [])):
                 data = recipe.find_data()
     else:
         preset = read_config(DEFAULT_PRESET) if file is None else {}
-        config = Config.from_flat(override(preset, given))
+        config = _new_config(depth, override(preset, given))
     if data is None and not examining:
         raise UserError(
             f"there is no run at {redact(out)} to resume, and for a new one --data is required: "
@@ -73,9 +74,14 @@ def parse_training_flags(argv: Sequence[str], prog: str = "elastic-gpt train") -
 
 
 def read_preset(name: str, **changes: Any) -> Config:
-    """A preset or YAML file, with changes under their dotted names."""
+    """A preset, a depth or a YAML file, with changes under their dotted names."""
     stored = {key: value for key, value in read_config(name).items() if key not in PLACES}
-    return Config.from_flat(override(stored, changes))
+    depth = stored.pop("depth", None)
+    return _new_config(depth, override(stored, changes))
+
+
+def _new_config(depth: int | None, given: dict[str, Any]) -> Config:
+    return Config.from_flat(dial.for_new_run(depth, given) if depth else given)
 
 
 def _choose_data(flags: dict[str, Any], file: dict[str, Any]) -> Data | None:
@@ -124,12 +130,16 @@ def _parser(command: str) -> Parser:
         "Train a GPT. If RUN exists it resumes, and what the command leaves out keeps the run's "
         "latest value, apart from the options marked as per node. The defaults are for new runs.",
     )
-    parser.usage = "%(prog)s [--data DATA] --out RUN [--config PRESET_OR_YAML] [options]"
+    parser.usage = "%(prog)s [--data DATA] --out RUN [--config DEPTH|PRESET|FILE] [options]"
     for name, metavar, text in (
         ("data", "DATA", "folder or URL written by `elastic-gpt prepare`"),
         ("mix", "DATA=WEIGHT", "in place of --data: one of several data sets, by weight in tokens"),
         ("out", "RUN", "the run's folder or URL, shared by all nodes"),
-        ("config", "|".join([*preset_names(), "FILE"]), f"(default: {DEFAULT_PRESET})"),
+        (
+            "config",
+            "|".join(["d4", "d12", "...", *preset_names(), "FILE"]),
+            f"an even depth, which decides the rest; a preset; or YAML (default: {DEFAULT_PRESET})",
+        ),
     ):
         parser.add_argument(flag(name), action="append", metavar=metavar, help=text)
     for name, option in options().items():
@@ -198,6 +208,20 @@ def _resume(recipe: Recipe, given: dict[str, Any]) -> Config:
         return Config.from_flat(dataclasses.replace(recipe, options=stored).complete(given))
     except UserError as error:
         raise UserError(f"{error} (what the command leaves out comes from {recipe.run})") from None
+
+
+def _resume_on_dial(recipe: Recipe, depth: int, given: dict[str, Any]) -> Config:
+    """The rule may have changed since the run began, and the run must not."""
+    config = _resume(recipe, dial.for_stored_run(depth, given, recipe.options))
+    flat, left_alone = config.flat(), {*given, *BUDGET_UNITS, *SHAPE}
+    kept = [flag(n) for n, v in dial.rule(depth).items() if n not in left_alone and flat[n] != v]
+    is_this_run = config.fixed() == recipe.description.config.fixed()  # or else it is refused
+    if kept and is_this_run:
+        _warn(
+            f"{recipe.run} keeps its own {', '.join(kept)}; a new run would get other values from "
+            f"--config d{depth}"
+        )
+    return config
 
 
 def _warn(message: str) -> None:
