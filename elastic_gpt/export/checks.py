@@ -1,6 +1,7 @@
 """Loading an export as its users will, and comparing it with the run's model."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from elastic_gpt.errors import Error
+from elastic_gpt.model.gpt import GPT
 from elastic_gpt.model.scoring import passes, token_stream
 from elastic_gpt.model.trained import Trained
 
@@ -16,6 +18,7 @@ AWKWARD_TEXT = (
     " It's 1,234.50 o'clock…  \"Zoë\" said:\r\n\n\t`naïve` e\u0301 Привет 世界 🙂\u00a0\u2003x "
     "<|endoftext|> "
 )
+ROUNDING_FACTOR = 5  # on the distance between our own logits in fp32 and in fp64
 
 
 class CheckFailed(Error):
@@ -38,17 +41,21 @@ def check_huggingface(trained: Trained, folder: Path) -> list[str]:
     for text, ids in zip(texts, encoded, strict=True):
         if ids != trained.tokenizer.encode(text):
             raise CheckFailed(f"transformers finds other token ids in {text[:60]!r}")
-    error = compare_logits("transformers", logits, trained.model(inputs))
+    error = compare_logits("transformers", logits, trained.model, inputs)
     return [
         f"transformers {transformers.__version__}: the same {sum(map(len, encoded)):,} token ids, "
         f"logits within {error:.1e}"
     ]
 
 
-def compare_logits(who: str, actual: Tensor, expected: Tensor) -> float:
-    """The largest difference, which may be 1e-4, or more where logits are so large that fp32 is."""
+def compare_logits(who: str, actual: Tensor, model: GPT, inputs: Tensor) -> float:
+    """The largest difference, which may be 1e-4, or more where rounding in fp32 explains it."""
+    expected = model(inputs)
     error = (actual - expected).abs().max().item()
     allowed = max(1e-4, 2e-5 * expected.abs().max().item())
+    if error > allowed:  # Pythia, for one, has attention scores so large that their last bits count
+        rounding = copy.deepcopy(model).double()(inputs).sub_(expected).abs_().max().item()
+        allowed = max(allowed, ROUNDING_FACTOR * rounding)
     if not error <= allowed:  # so that NaN fails
         raise CheckFailed(f"the logits of {who} are off by {error:.1e}, above {allowed:.1e}")
     return error

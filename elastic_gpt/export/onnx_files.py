@@ -32,11 +32,11 @@ def write_onnx(trained: Trained, folder: Path) -> None:
 def check_onnx(trained: Trained, folder: Path) -> list[str]:
     """Compare logits in fp32, and the loss in 8 bits. Returns what was found, in words."""
     inputs, targets = probe_windows(trained)
-    expected = trained.model(inputs)
-    error = compare_logits(FP32_FILE, onnx_logits(folder / FP32_FILE, inputs), expected)
+    model = trained.model
+    error = compare_logits(FP32_FILE, onnx_logits(folder / FP32_FILE, inputs), model, inputs)
     ours, theirs = (
         functional.cross_entropy(logits.flatten(0, 1), targets.flatten()).item()
-        for logits in (expected, onnx_logits(folder / EIGHT_BIT_FILE, inputs))
+        for logits in (model(inputs), onnx_logits(folder / EIGHT_BIT_FILE, inputs))
     )
     # A share of a loss near 0, as on a text learned by heart, would ask for more than it means.
     if not abs(theirs - ours) <= EIGHT_BIT_LOSS_TOLERANCE * max(ours, 0.5):

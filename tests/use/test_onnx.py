@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -5,6 +7,7 @@ import torch
 
 from elastic_gpt.export import onnx_files, onnx_graph
 from elastic_gpt.export.onnx_files import EIGHT_BIT_FILE, FP32_FILE, onnx_logits, onnxruntime
+from tests.use.runs import PYTHIA, add_snapshot, make_run, random_model
 
 
 def some_tokens(model, length):
@@ -54,6 +57,15 @@ def test_a_wrong_graph_is_not_published(cli, run, tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_graph, "rotary_frequencies", lambda config: 1.01 * right(config))
     assert FP32_FILE in cli("export", run, "--to", tmp_path / "model", "--onnx", code=1).err
     assert not (tmp_path / "model").exists()
+
+
+def test_a_model_that_magnifies_rounding_is_published(cli, tmp_path):
+    run = make_run(tmp_path / "run", PYTHIA)
+    model = random_model(PYTHIA, run.description.vocab_size)
+    model.blocks[0].attention.qkv.bias[47] = 1e5  # a key's channel that does not rotate
+    add_snapshot(run, 20, model)
+    printed = cli("export", run, "--to", tmp_path / "model", "--onnx").out
+    assert float(re.search(rf"{FP32_FILE}: logits within (.*)", printed)[1]) > 3e-4
 
 
 def test_a_model_too_large_for_the_format_is_refused(cli, run, tmp_path, monkeypatch):
