@@ -17,6 +17,7 @@ from benchmarks.workers import Row
 from elastic_gpt.cli.training_flags import read_preset
 from elastic_gpt.config import Config
 from elastic_gpt.data.order import WindowOrder
+from elastic_gpt.distributed.shard_group import ShardGroup
 from elastic_gpt.distributed.stall_timer import StallTimer
 from elastic_gpt.distributed.world import World
 from elastic_gpt.model.gpt import GPT, initial_weights
@@ -24,7 +25,7 @@ from elastic_gpt.run.folder import Run
 from elastic_gpt.training.batches import TokenSource, Window
 from elastic_gpt.training.device import Device
 from elastic_gpt.training.parallel import lay_out
-from elastic_gpt.training.restore import load_snapshot
+from elastic_gpt.training.restore import load_snapshot, load_weights
 from elastic_gpt.training.schedule import Schedule
 from elastic_gpt.training.state import State
 from elastic_gpt.training.step import Stepper, StepSettings
@@ -48,12 +49,12 @@ class RandomTokens:
         return self._tokens[start : start + count]
 
 
-def join(device: torch.device) -> World:
+def join(device: torch.device, shards: int = 1) -> World:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if size == 1:
         return World()
     store = next(dist.rendezvous("env://", timeout=timedelta(seconds=CONNECT_S)))[0]
-    world = World.connect(store, rank, size, CONNECT_S)
+    world = World.connect(store, rank, size, CONNECT_S, shards=shards)
     world.connect_gpus(device, os.environ["MASTER_ADDR"], CONNECT_S)
     return world
 
@@ -67,15 +68,20 @@ def open_default_group(world: World, device: torch.device) -> None:
 
 
 def load_newest(state: State, world: World, run: Run) -> None:
-    assert load_snapshot(state, world, 0, run.snapshots, run.snapshots.names()[0])
+    assert load_snapshot(
+        state, world, [*range(world.shards)], run.snapshots, run.snapshots.names()[0]
+    )
 
 
-def set_up(preset: str, options: dict[str, Any]) -> tuple[Config, Device, World]:
+def set_up(
+    preset: str, options: dict[str, Any], node_size: int = 1
+) -> tuple[Config, Device, World]:
     config = read_preset(preset, **options)
     device = Device.choose(config, int(os.environ["LOCAL_RANK"]))
     if config.exact:
         torch.set_num_threads(1)
-    return config, device, join(device.torch_device)
+    shards = {"ddp": 1, "hsdp": node_size, "fsdp": int(os.environ["WORLD_SIZE"])}[config.parallel]
+    return config, device, join(device.torch_device, shards)
 
 
 def build(
@@ -88,13 +94,11 @@ def build(
     model = GPT(config.model, vocab_size)
     if config.budget is None:
         config = dataclasses.replace(config, steps=10**6)
-    shard_over = world if config.parallel == "fsdp" else None
-    layout = lay_out(model, config, device, shard_over, os.environ["MASTER_ADDR"])
-    state = State(layout, config, device)
+    shards = ShardGroup.of_world(world, os.environ["MASTER_ADDR"]) if world.shards > 1 else None
+    state = State(layout := lay_out(model, config, device, shards), config, device)
+    load_weights(state, world, initial_weights(model, config.seed))
     with state.changing(state.progress, "the first weights"):
-        unfilled = state.local("weights")
-        for name, value in initial_weights(model, config.seed):
-            state.assign(name, value, unfilled)
+        pass
     settings = StepSettings(config.max_micro_batch, scales_loss=device.precision == "fp16")
     timer = StallTimer(config.stall_timeout)
     source = tokens or RandomTokens()

@@ -16,5 +16,3 @@ FLUSH_LOG_S = 1.0
 SNAPSHOT_S = KILL_AFTER_S - (
     END_OF_STEP_S + END_OF_UPDATE_S + SUCCESSOR_S + STAND_BY_S + CLOSE_TRACKER_S + FLUSH_LOG_S
 )
-# A lost worker takes its shards with it, so a sharded worker gains nothing by giving its step up.
-END_OF_SHARDED_STEP_S = KILL_AFTER_S - CLOSE_TRACKER_S - FLUSH_LOG_S

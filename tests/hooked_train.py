@@ -6,6 +6,7 @@ and `when` waits for a file. PACE slows each step, so that a waiting test spares
 While the file BROKEN exists, this node's writes to the run fail or hang, as that file says.
 """
 
+import contextlib
 import errno
 import json
 import os
@@ -94,9 +95,23 @@ def before_step(*_):
     strike("step")
 
 
-def before_parts(snapshots, folder, group, tensors):
-    if group == "optimizer" and "/rescued/" not in str(folder):  # the manifest is still to come
-        strike("snapshot", int(str(folder).rpartition("-s")[2].partition("-")[0]))
+def before_part(snapshots, name, group, index, part):
+    is_local = "/rescued/" in str(snapshots._folder)
+    if group == "optimizer" and not is_local:  # the manifest is still to come
+        strike("snapshot", name.step)
+    if "TRACE_PARTS" in os.environ:
+        os.write(1, f"rank {now['rank']} writes {group}-{index}\n".encode())
+
+
+def before_read(snapshot, part):
+    if "TRACE_PARTS" in os.environ:
+        os.write(1, f"rank {now['rank']} reads {part['file']}\n".encode())
+
+
+def slow_down(attention, x, *_):
+    """As a slow processor would: for each sequence, the seconds that the file SLOW holds."""
+    with contextlib.suppress(OSError, ValueError):
+        time.sleep(len(x) * float(Path(os.environ["SLOW"]).read_text()))
 
 
 def before_write(disk, path, *_):
@@ -126,18 +141,17 @@ def install(*_):
     from elastic_gpt.distributed import membership, stall_timer
     from elastic_gpt.distributed.watchdog import Watchdog
     from elastic_gpt.distributed.world import World
-    from elastic_gpt.run.snapshots import Snapshots
+    from elastic_gpt.model.gpt import Attention
+    from elastic_gpt.run.snapshots import Snapshot, Snapshots
     from elastic_gpt.storage.disk import Disk
     from elastic_gpt.training import device
     from elastic_gpt.training.evaluation import Evaluator
     from elastic_gpt.training.optimizer import Optimizer
-    from elastic_gpt.training.parallel.exact import ExactReducer
-    from elastic_gpt.training.parallel.replicated import BucketedReducer
     from elastic_gpt.training.state import State
     from elastic_gpt.training.step import Stepper
     from elastic_gpt.worker.recorder import Recorder
 
-    def connecting(own, group):
+    def connecting(own, group, shards):
         now["rank"] = group.workers.index(own._peers.me.worker)
         strike("regroup" if group.warm else "first group")
 
@@ -152,9 +166,11 @@ def install(*_):
 
         torch.cuda.set_per_process_memory_fraction(int(limit) / torch.cuda.mem_get_info()[1])
         torch.cuda.mem_get_info = lambda _: (int(limit) - torch.cuda.memory_reserved(), int(limit))
+    if size := os.environ.get("PART_BYTES"):
+        Snapshots.__init__.__defaults__ = (int(size),)
+    if "SLOW" in os.environ:
+        hook(Attention, "forward", slow_down)
     if "SHOW_GATHERS" in os.environ:
-        from elastic_gpt.model.gpt import Attention
-
         hook(Attention, "forward", lambda own, *_: print(f"gathered {own.qkv.weight.dtype}"))
     if "BROKEN" in os.environ:
         hook(Disk, "write", before_write)
@@ -167,11 +183,12 @@ def install(*_):
     hook(World, "start_send", lambda *_: strike("catching up"))
     hook(Watchdog, "judge", lambda *_: strike("watchdog"))
     hook(Stepper, "_accumulate", before_step)
-    for reducer in (ExactReducer, BucketedReducer):
-        hook(reducer, "gradients", lambda *_: strike("all-reduce"))
+    hook(Stepper, "_read_ahead", after=lambda *_: strike("all-reduce"))
+    hook(Stepper, "_batch", lambda *_: strike("micro-batch"))
     hook(Stepper, "_commit", lambda *_: strike("commit"))
     hook(Optimizer, "update", after=lambda *_: strike("update"))
-    hook(Snapshots, "_write_group", before_parts)
+    hook(Snapshots, "write_part", before_part)
+    hook(Snapshot, "_read", before_read)
     hook(Recorder, "end", after=lambda *_: strike("end"))
     hook(Evaluator, "_evaluating", lambda *_: strike("evaluation"))
 

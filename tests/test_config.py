@@ -62,7 +62,7 @@ def test_a_mistake_in_a_file_is_named(tmp_path, text, message):
         ("--exact --minutes 1", "--exact cannot be combined with --minutes"),
         ("--exact --compile", "--exact cannot be combined with --compile"),
         ("--exact --parallel fsdp", "cannot be combined with --parallel fsdp"),
-        ("--parallel fsdp --optimizer.name muon", "cannot be combined with Muon"),
+        ("--exact --parallel hsdp", "cannot be combined with --parallel hsdp"),
         ("--exact --batch auto", "--exact cannot be combined with --batch auto: the micro-batch"),
         ("--exact --device mps", "--exact cannot be combined with --device mps"),
         ("--snapshot-every 5min", "--snapshot-every takes steps"),

@@ -114,7 +114,7 @@ class InProcess:
         )
         schedule = Schedule(self.config, self.mixture.windows)
         self.stepper = Stepper(state, self.reducer, self._locate, schedule, self.timer, settings)
-        self.evaluator = Evaluator(state, self.reducer, self.timer, batch)
+        self.evaluator = Evaluator(state, self.reducer, self.timer, batch, self.stepper.shares)
 
     def _locate(self, position):
         source, start = self.mixture.locate(position)

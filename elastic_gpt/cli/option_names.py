@@ -41,7 +41,7 @@ _ELSEWHERE = {
     "precision": "dtype torch_dtype mixed_precision amp bf16 fp16",
     "compile": "torch_compile",
     "exact": "deterministic full_determinism",
-    "parallel": "strategy fsdp ddp",
+    "parallel": "strategy fsdp hsdp ddp",
     "checkpoint_activations": "gradient_checkpointing activation_checkpointing",
     "log_every": "log_interval logging_steps log_freq",
     "eval_every": "eval_interval eval_steps eval_freq",

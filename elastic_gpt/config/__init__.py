@@ -88,7 +88,12 @@ class Config:
     )
     compile: bool = option(False, "use torch.compile", per_node="always")
     exact: bool = option(False, "the same bits at any worker count and through any fault")
-    parallel: Literal["ddp", "fsdp"] = option("ddp", "replicate the state, or shard it")
+    parallel: Literal["ddp", "hsdp", "fsdp"] = option(
+        "ddp", "replicate the state, shard it within each node, or shard it over all workers"
+    )
+    shares: Literal["speed", "even"] = option(
+        "speed", "divide each step by the workers' speeds once they clearly differ, or never"
+    )
     checkpoint_activations: bool = option(
         False, "recompute each block in the backward pass", per_node="always"
     )
@@ -128,7 +133,7 @@ class Config:
         budgets = [flag(unit) for unit in BUDGET_UNITS if getattr(self, unit) is not None]
         if len(budgets) > 1:
             raise UserError(f"give one budget, not {' and '.join(budgets)}")
-        sharded = self.parallel == "fsdp"
+        sharded, form = self.parallel != "ddp", f"--parallel {self.parallel}"
         for applies, first, second, reason in (
             (self.exact and self.minutes, "--exact", "--minutes", "a clock would set the rate"),
             (self.exact and self.compile, "--exact", "--compile", "it picks kernels by timing"),
@@ -144,18 +149,12 @@ class Config:
                 "--device mps",
                 "its kernels are not deterministic",
             ),
-            (self.exact and sharded, "--exact", "--parallel fsdp", "shards are summed as floats"),
+            (self.exact and sharded, "--exact", form, "shards are summed as floats"),
             (
                 self.exact and self.reduce_precision == "bf16",
                 "--exact",
                 "--reduce-precision bf16",
                 "an exact sum is made of 64-bit integers",
-            ),
-            (
-                sharded and self.optimizer.name == "muon",
-                "--parallel fsdp",
-                "Muon",
-                "Muon needs whole matrices; use --optimizer.name adamw",
             ),
         ):
             if applies:
@@ -256,7 +255,7 @@ def options() -> Mapping[str, Option]:
 
 def per_node_options(flat: Mapping[str, Any]) -> set[str]:
     """The options that each node may choose for itself, in a run with these options."""
-    lockstep = flat.get("exact") or flat.get("parallel", "ddp") != "ddp"
+    lockstep = flat.get("exact") or flat.get("parallel") == "fsdp"
     marks = ("always",) if lockstep else ("always", "unless_lockstep")
     return {name for name, each in options().items() if each.marks.get("per_node") in marks}
 

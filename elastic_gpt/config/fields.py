@@ -13,7 +13,7 @@ def option(default: Any, text: str, **marks: float | str) -> Any:
     """A field with its help text, any of the bounds `least`, `above`, `below` and `most`, and:
 
     - `per_node`: it suits a machine, so nodes may differ in it and a run does not remember it.
-      The value is "always", or "unless_lockstep" if `--exact` and sharding take that freedom away.
+      The value is "always", or "unless_lockstep" if `--exact` and FSDP take that freedom away.
     - `count`: it may be written as 100k. Sizes may not, since 2k could mean 2,048 there.
     """
     return field(default=default, metadata={"help": text, **marks})

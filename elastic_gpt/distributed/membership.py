@@ -62,7 +62,7 @@ class Membership:
                     warn(f"node {view.me.node} is waiting: {notice}")
             peers.wait_for_news(view)
 
-    def connect(self, group: Group) -> World:
+    def connect(self, group: Group, shards: int = 1) -> World:
         """The group's world, which is aborted when the group breaks."""
         self._drop_world()
         self._timer.note("connecting", REGROUP_S)
@@ -74,7 +74,7 @@ class Membership:
         def attempt() -> None:
             try:
                 where = directory.interface, directory.address
-                connecting.set_result(World.connect(store, rank, size, CONNECT_S, *where))
+                connecting.set_result(World.connect(store, rank, size, CONNECT_S, *where, shards))
             except Exception as error:
                 connecting.set_exception(error)
             with peers.changed:

@@ -77,6 +77,7 @@ class Status:
     node_rank: int = 0  # torchrun's
     node_size: int = 1
     local_rank: int = 0
+    shard_port: int = 0  # of the store where its node's workers meet, if they share one state
 
     phase: Phase = Phase.STARTING
     ticket: int = 0  # counts how often it has begun to wait, so that old proposals lapse
@@ -97,6 +98,7 @@ class Status:
 
     exit_reason: ExitReason | None = None
     rescue: Literal["unable", "able", "done"] = "unable"
+    invitations: dict[str, str] = field(default_factory=dict)  # to help write a sharded state
 
     @property
     def worker(self) -> str:

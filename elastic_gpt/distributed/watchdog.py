@@ -110,9 +110,8 @@ class Watchdog:
     def _signal_is_overdue(self) -> bool:
         if self._signals.first is None or self._signals.is_handled:
             return False
-        patience_s = deadlines.END_OF_SHARDED_STEP_S if self._is_rigid else deadlines.END_OF_STEP_S
-        is_stepping = self._peers.me.phase is Phase.TRAINING
-        return not is_stepping or self._clock() - self._signals.received_at > patience_s
+        waited_s = self._clock() - self._signals.received_at
+        return self._peers.me.phase is not Phase.TRAINING or waited_s > deadlines.END_OF_STEP_S
 
     def _stall(self) -> str | None:
         """A worker that waits for a slow peer stands still too, so it takes all to make a stall."""

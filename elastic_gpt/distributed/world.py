@@ -2,6 +2,8 @@
 
 Every rank must make the same calls, in the same order. Any of them raises `GroupLost` once a peer
 is gone or the world is aborted. Host tensors go over gloo, and those on a GPU over NCCL.
+
+Each run of `shards` consecutive ranks is a replica: it holds the whole state once.
 """
 
 import contextlib
@@ -38,6 +40,8 @@ class World:
     def __init__(self, rank: int = 0, size: int = 1, backend: Gloo | None = None) -> None:
         """With no arguments, a world of one."""
         self.rank, self.size = rank, size
+        self.shards = 1
+        self._replicas: World | None = None
         self._gloo = backend
         self._nccl: nccl.Nccl | None = None
         self._stores: list[dist.Store] = []
@@ -53,18 +57,36 @@ class World:
         timeout_s: float,
         interfaces: str | None = None,
         address: str | None = None,
+        shards: int = 1,
     ) -> Self:
         if size == 1:
             return cls()
         interfaces = interfaces or os.environ.get("GLOO_SOCKET_IFNAME")
         try:
-            return cls(rank, size, Gloo(store, rank, size, timeout_s, interfaces, address))
+            world = cls(rank, size, Gloo(store, rank, size, timeout_s, interfaces, address))
         except RuntimeError as error:
             raise GroupLost(f"gloo could not connect: {nccl.explain(error)}") from None
+        if shards > 1:
+            own = dist.PrefixStore(f"shard-{rank % shards}", store)
+            try:
+                place = rank // shards, size // shards
+                world._replicas = cls.connect(own, *place, timeout_s, interfaces, address)
+            except BaseException:
+                world.close()
+                raise
+            world.shards = shards
+        return world
+
+    @property
+    def replicas(self) -> "World":
+        """The ranks that hold the same part of the state as this one, one from each replica."""
+        return self._replicas or self
 
     def connect_gpus(self, device: torch.device, address: str, timeout_s: float) -> None:
         """Connect NCCL now and check its sums. It would otherwise do so in the first backward."""
-        if self.size == 1 or device.type != "cuda":
+        if self._replicas:  # within a replica, FSDP has a group of its own
+            self._replicas.connect_gpus(device, address, timeout_s)
+        if self._replicas or self.size == 1 or device.type != "cuda":
             return
         rank, size = self.rank, self.size
         host = self._host_store(address, timeout_s)
@@ -90,11 +112,15 @@ class World:
                 self._lost = cause
                 for backend in self._backends():
                     backend.abort()
+                if self._replicas:
+                    self._replicas.abort(cause)
 
     def close(self) -> None:
         self.abort("the world is closed")
         for backend in self._backends():
             backend.close()
+        if self._replicas:
+            self._replicas.close()
         self._gloo, self._nccl, self._stores = None, None, []
 
     def check(self) -> None:
@@ -132,6 +158,13 @@ class World:
         self._start("broadcast", tensor, [tensor], options)()
         return tensor
 
+    def all_to_all(
+        self, received: Tensor, sent: Tensor, received_sizes: list[int], sent_sizes: list[int]
+    ) -> None:
+        """As torch's `all_to_all_single`. Throw `received` away if this fails."""
+        options = _options(dist.AllToAllOptions)
+        self._start("alltoall_base", sent, received, sent, received_sizes, sent_sizes, options)()
+
     def start_send(self, tensor: Tensor, rank: int, tag: int) -> Wait:
         return self._start("send", tensor, [tensor], rank, tag)
 
@@ -161,8 +194,12 @@ class World:
 
     def run_on(self, rank: int, action: Callable[[], T]) -> T:
         """Run `action` on one rank alone. Every rank gets its result, or raises its error."""
+        return self.run_on_each([rank], action)[0]
+
+    def run_on_each(self, ranks: Sequence[int], action: Callable[[], T]) -> list[T]:
+        """The same on several ranks at once. Of several errors, the first rank's is raised."""
         reply: dict[str, Any] = {}
-        if self.rank == rank:
+        if self.rank in ranks:
             try:
                 reply["value"] = action()
             except Error as error:
@@ -170,12 +207,13 @@ class World:
                 reply |= {"error": str(error), "kind": kind}
             except Exit as leaving:
                 reply["exit"] = vars(leaving.reason)
-        reply = self.broadcast_json(reply, rank)
-        if "exit" in reply:
-            raise Exit(ExitReason(**reply["exit"]))
-        if "error" in reply:
-            raise _ERRORS[reply["kind"]](reply["error"])
-        return reply["value"]
+        replies = self.all_gather_json(reply)
+        for reply in replies:
+            if "exit" in reply:
+                raise Exit(ExitReason(**reply["exit"]))
+            if "error" in reply:
+                raise _ERRORS[reply["kind"]](reply["error"])
+        return [replies[rank]["value"] for rank in ranks]
 
     def _host_store(self, address: str, timeout_s: float) -> tuple[str, int]:
         port = 0
@@ -235,7 +273,7 @@ def _options(kind: Any, timeout: timedelta | None = None) -> Any:
 
 
 def is_link_error(error: BaseException) -> bool:
-    """For FSDP's own collectives. Gloo reports a lost peer as a plain `RuntimeError`."""
+    """For a `ShardGroup`'s own collectives. Gloo reports a lost peer as a plain `RuntimeError`."""
     if isinstance(error, dist.DistError):
         return True
     signs = ("gloo/transport", "connectFullMesh")

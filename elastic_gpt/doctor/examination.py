@@ -70,12 +70,14 @@ class Examination:
         yield Finding("ok", "data", f"{wanted.data_url}: {counts}")
 
     def _memory(self) -> Iterator[Finding]:
-        workers = self._workers * self._cluster.max_nodes
+        nodes = self._cluster.max_nodes
         if self._gpu_bytes:
             room = memory.Room(self._gpu_bytes, is_gpu=True, bf16=self._config.precision != "fp32")
         else:
             room = machine.room_for_a_worker(self._config, self._workers)
-        yield memory.check_memory(self._config, self._vocab_size, workers, room)
+        yield memory.check_memory(
+            self._config, self._vocab_size, self._workers * nodes, room, nodes
+        )
 
     def _storage(self) -> Iterator[Finding]:
         snapshot_bytes = memory.snapshot_bytes(self._config, self._vocab_size)

@@ -1,6 +1,7 @@
 """A worker's peak memory, estimated from the model's shapes, and the form of training that fits."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from elastic_gpt.config import Config, ModelConfig
@@ -40,15 +41,19 @@ def activation_bytes(config: Config, sequences: int, bf16: bool) -> int:
     return kept * model.context * sequences
 
 
-def estimate_bytes(config: Config, vocab_size: int, workers: int, room: Room) -> int:
+def estimate_bytes(
+    config: Config, vocab_size: int, workers: int, room: Room, nodes: int = 1
+) -> int:
+    """`workers` are those of all the nodes."""
     model, parameters = config.model, count_parameters(config.model, vocab_size)
     state = snapshot_bytes(config, vocab_size) + 4 * parameters  # and the gradients
-    if config.parallel == "fsdp" and workers > 1:
+    if not room.is_gpu:
+        state += snapshot_bytes(config, vocab_size)  # the copy that is saved in the background
+    shards = {"ddp": 1, "hsdp": workers // nodes, "fsdp": workers}[config.parallel]
+    if shards > 1:
         # Whole at any time, with their gradients: the model's ends, one block and the next.
         whole = parameters - max(0, model.layers - 2) * model.block_parameters
-        state = state // workers + 8 * whole
-    elif not room.is_gpu:
-        state += snapshot_bytes(config, vocab_size)  # the copy that is saved in the background
+        state = state // shards + 8 * whole
     state += parameters * (2 * room.bf16 + 8 * config.exact)  # autocast's copies; the int64 sum
     sequences = min(config.max_micro_batch, -(-config.global_batch // workers))
     tokens = sequences * model.context
@@ -59,11 +64,13 @@ def estimate_bytes(config: Config, vocab_size: int, workers: int, room: Room) ->
     return FIXED_BYTES + int(SLACK * total)
 
 
-def check_memory(config: Config, vocab_size: int, workers: int, room: Room) -> Finding:
+def check_memory(
+    config: Config, vocab_size: int, workers: int, room: Room, nodes: int = 1
+) -> Finding:
     def need(form: Config) -> int:
-        return estimate_bytes(form, vocab_size, workers, room)
+        return estimate_bytes(form, vocab_size, workers, room, nodes)
 
-    forms = _forms(config, workers)
+    forms = _forms(config, workers, nodes)
     lines = [
         f"an estimate, not a measurement: {gib(need(config))} of {gib(room.size_bytes)} for each "
         f"{'GPU' if room.is_gpu else 'CPU worker'}",
@@ -73,23 +80,43 @@ def check_memory(config: Config, vocab_size: int, workers: int, room: Room) -> F
     for name, form in forms.items():
         verdict = "fits" if need(form) <= room.size_bytes else "too large"
         lines.append(f"{gib(need(form)):>10}  {verdict:<10} {name}")
-    if need(config) <= room.size_bytes:
-        return Finding("ok", "memory", "\n".join(lines))
-    for batch in range(config.max_micro_batch, 0, -1):
-        for name, form in forms.items():
-            if need(dataclasses.replace(form, batch=batch)) <= room.size_bytes:
-                fix = f"give {name}" + (
-                    f" --batch {batch}" if batch < config.max_micro_batch else ""
-                )
-                return Finding("warn", "memory", "\n".join(lines), fix)
-    fix = "no form fits: use larger GPUs, more workers with --parallel fsdp, or a smaller model"
-    return Finding("warn", "memory", "\n".join(lines), fix)
+    detail, fits = "\n".join(lines), need(config) <= room.size_bytes
+    if fits and config.regroups_in_place:
+        return Finding("ok", "memory", detail)
+    best = _best_form(forms, lambda form: need(form) <= room.size_bytes)
+    if best is None:
+        fix = "no form fits: use larger GPUs, sharding over more workers, or a smaller model"
+        return Finding("warn", "memory", detail, fix)
+    name, form = best
+    fix = f"give {name}" + f" --batch {form.batch}" * (form.batch != config.max_micro_batch)
+    if not fits:
+        return Finding("warn", "memory", detail, fix)
+    if not form.regroups_in_place:
+        return Finding("ok", "memory", detail)
+    fix += ", which fits too and loses no step when a node is lost"
+    return Finding("warn" if nodes > 1 else "ok", "memory", detail, fix)
 
 
-def _forms(config: Config, workers: int) -> dict[str, Config]:
-    """Replicated forms come first, since only they survive a lost node without losing a step."""
+def _best_form(
+    forms: dict[str, Config], fits: Callable[[Config], bool]
+) -> tuple[str, Config] | None:
+    """FSDP comes last, even after smaller micro-batches, since a lost node costs it steps."""
+    largest = next(iter(forms.values())).max_micro_batch
+    for in_place in (True, False):
+        own = {name: form for name, form in forms.items() if form.regroups_in_place == in_place}
+        for batch in range(largest, 0, -1):
+            for name, form in own.items():
+                if fits(smaller := dataclasses.replace(form, batch=batch)):
+                    return name, smaller
+    return None
+
+
+def _forms(config: Config, workers: int, nodes: int) -> dict[str, Config]:
+    """Those that send less come first."""
     ways = [dataclasses.replace(config, parallel="ddp")]
-    if workers > 1 and not config.exact and config.optimizer.name != "muon":
+    if workers > nodes and not config.exact:
+        ways.append(dataclasses.replace(config, parallel="hsdp"))
+    if workers > 1 and not config.exact and (nodes > 1 or config.parallel == "fsdp"):
         ways.append(dataclasses.replace(config, parallel="fsdp"))
     forms = {}
     for way in ways:

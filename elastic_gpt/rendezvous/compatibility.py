@@ -14,11 +14,8 @@ from typing import Any
 
 import torch
 
-from elastic_gpt.deadlines import KILL_AFTER_S
 from elastic_gpt.errors import UserError
 from elastic_gpt.rendezvous.torchrun import EXIT_BARRIER
-
-SHUTDOWN_TIMEOUT_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 _ELASTIC = "torch.distributed.elastic"
 _NEWEST_TESTED = "2.13"
@@ -41,18 +38,6 @@ def check_torchrun(backend: str) -> None:
                 f"torch {torch.__version__} has changed how torchrun {what} ({problem}); "
                 f"install torch {_NEWEST_TESTED}, or upgrade elastic-gpt"
             )
-
-
-def seconds_before_sigkill(*, restarting: bool, flag: int | None = None) -> int:
-    """How long this torch's agent lets a worker live after SIGTERM.
-
-    From torch 2.12 on, `--shutdown-timeout` (the `flag`) or else the variable sets this for an
-    agent that is itself ending. When it restarts its workers, or one has failed, neither counts.
-    """
-    agent = _load("agent.server.api", "SimpleElasticAgent")
-    if restarting or "shutdown_timeout" not in inspect.signature(agent).parameters:
-        return KILL_AFTER_S
-    return int(os.environ.get(SHUTDOWN_TIMEOUT_VARIABLE, KILL_AFTER_S)) if flag is None else flag
 
 
 def _load(module: str, name: str) -> Any:

@@ -15,6 +15,7 @@ from elastic_gpt.run.folder import Run
 from elastic_gpt.run.generations import Record
 
 RESTART_COLUMNS = ("generation", "began", "step", "workers", "pause", "steps lost", "cause")
+NODE_COLUMNS = ("node", "tokens/s", "share", "waiting")
 CHANGE_COLUMNS = ("generation", "step", "change")
 LATEST_RESTARTS = LATEST_CHANGES = 10
 
@@ -113,6 +114,19 @@ class Overview:
             for restart in itertools.islice(self.timeline.restarts(), first, None)
         ]
 
+    def node_rows(self) -> list[tuple[str, ...]]:
+        """Under `NODE_COLUMNS`. A lone worker has nobody to be compared with."""
+        return [
+            (
+                node["node"],
+                _shown("{:,.0f}", node["tokens_per_s"]) or "-",
+                f"{node['share']:.0%}",
+                _shown("{:.0%}", node["waiting"]) or "-",
+            )
+            for node in self.status.nodes
+            if self.status.world_size > 1
+        ]
+
     def change_rows(self) -> list[tuple[str, ...]]:
         """Under `CHANGE_COLUMNS`."""
         return [
@@ -122,6 +136,8 @@ class Overview:
 
     def text(self, everything: bool = False) -> str:
         lines = [f"{name:<15}{value}" for name, value in self.rows().items()]
+        if nodes := self.node_rows():
+            lines += ["", *aligned([NODE_COLUMNS, *nodes])]
         if changes := self.change_rows():
             listed = changes if everything else changes[-LATEST_CHANGES:]
             lines += ["", *aligned([CHANGE_COLUMNS, *listed])]

@@ -8,7 +8,7 @@ from html import escape
 
 from elastic_gpt.report.chart import Axis, Curve, Line, Mark, draw
 from elastic_gpt.report.comparison import Comparison
-from elastic_gpt.report.overview import CHANGE_COLUMNS, RESTART_COLUMNS, Overview
+from elastic_gpt.report.overview import CHANGE_COLUMNS, NODE_COLUMNS, RESTART_COLUMNS, Overview
 from elastic_gpt.report.timeline import Timeline
 from elastic_gpt.run.events import read_events, standing_events
 from elastic_gpt.run.folder import Run
@@ -58,6 +58,7 @@ def render_page(run: Run, overview: Overview, refresh_s: float | None = None) ->
     body = [
         f"<h1>{escape(str(run))}</h1><dl>{''.join(facts)}</dl>",
         _charts(overview.timeline, curves),
+        _section("Nodes", NODE_COLUMNS, overview.node_rows()),
         _section("Changes", CHANGE_COLUMNS, overview.change_rows()),
         _section("Restarts", RESTART_COLUMNS, overview.restart_rows()),
         _samples(samples),

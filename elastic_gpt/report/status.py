@@ -1,7 +1,7 @@
 """How a run is doing, from its folder alone."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from elastic_gpt.config import BUDGET_UNITS, Budget
@@ -36,6 +36,8 @@ class Status:
     budget: str | None = None  # as in "1,000 steps"
     learning_rate: float | None = None
     blow_up: Record | None = None  # `after_step`, and the loss that it went `from` and `to`
+    # While it runs: each `node`, its `tokens_per_s` while it works, its `share` and its `waiting`.
+    nodes: list[Record] = field(default_factory=list)
 
 
 def read_status(run: Run) -> Status:
@@ -70,6 +72,7 @@ def read_status(run: Run) -> Status:
         budget=_budget(start, beat, progress),
         learning_rate=beat.get("learning_rate"),
         blow_up=latest.get("blow_up"),
+        nodes=beat.get("nodes", []) if running else [],
     )
 
 

@@ -1,8 +1,9 @@
 """Tensors as safetensors files of bounded size."""
 
+import hashlib
 import json
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import safetensors.numpy
@@ -16,16 +17,35 @@ Part = dict[str, np.ndarray]
 PART_BYTES = 32 * 2**20
 
 
-def split(tensors: Tensors, limit: int) -> Iterator[Part]:
+class WeightsDigest:
+    """A manifest's `weights_sha256`. The weights must come sorted by name."""
+
+    def __init__(self) -> None:
+        self._sha256 = hashlib.sha256()
+
+    def update(self, weights: Tensors) -> None:
+        for name, array in weights:
+            self._sha256.update(f"{name} {list(array.shape)}\n".encode())
+            self._sha256.update(view(array))
+
+    def __str__(self) -> str:
+        return self._sha256.hexdigest()
+
+
+def split(
+    tensors: Tensors,
+    limit: int,
+    size_of: Callable[[str, np.ndarray], int] = lambda name, array: array.nbytes,
+) -> Iterator[Part]:
     """Group tensors in order. One that is larger than the limit gets a part to itself."""
     part: Part = {}
     size = 0
     for name, array in tensors:
-        if part and size + array.nbytes > limit:
+        if part and size + size_of(name, array) > limit:
             yield part
             part, size = {}, 0
         part[name] = array
-        size += array.nbytes
+        size += size_of(name, array)
     if part:
         yield part
 

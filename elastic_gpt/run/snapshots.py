@@ -88,8 +88,11 @@ class Snapshot:
 
     def tensors(self, group: TensorKind) -> Iterator[tuple[str, np.ndarray]]:
         """Read a part at a time, yielding nothing of a part until its checksum holds."""
-        for part in self.manifest[group]:
-            yield from sorted(parts.decode(self._read(part)).items())
+        for part in self.read_parts(group):
+            yield from sorted(part.items())
+
+    def read_parts(self, group: TensorKind, which: slice = slice(None)) -> Iterator[parts.Part]:
+        return (parts.decode(self._read(part)) for part in self.manifest[group][which])
 
     def verify(self) -> None:
         for part in _parts(self.manifest):
@@ -110,7 +113,7 @@ class Snapshot:
 class Snapshots:
     def __init__(self, folder: Folder, part_bytes: int = parts.PART_BYTES) -> None:
         self._folder = folder
-        self._part_bytes = part_bytes
+        self.part_bytes = part_bytes
 
     def names(self) -> list[SnapshotName]:
         """Newest first, including writes that are under way or were cut short."""
@@ -160,23 +163,46 @@ class Snapshots:
 
         The tensors are drawn a few parts ahead of the writing, so they may be produced on demand.
         """
-        folder = self._folder / str(name)
-        digest = hashlib.sha256()
+        digest = parts.WeightsDigest()
 
         def hashed() -> Tensors:
-            for tensor_name, array in weights:
-                digest.update(f"{tensor_name} {list(array.shape)}\n".encode())
-                digest.update(parts.view(array))
-                yield tensor_name, array
+            for named in weights:
+                digest.update([named])
+                yield named
 
-        folder.publish(MARKER, f"{name}\n".encode(), durable=False)
+        self.begin(name)
+        written = {
+            "weights": self._write_group(name, "weights", hashed()),
+            "optimizer": self._write_group(name, "optimizer", optimizer),
+        }
+        return self.commit(name, progress, written, digest, before_commit)
+
+    def begin(self, name: SnapshotName) -> None:
+        (self._folder / str(name)).publish(MARKER, f"{name}\n".encode(), durable=False)
+
+    def write_part(
+        self, name: SnapshotName, group: TensorKind, index: int, part: parts.Part
+    ) -> dict[str, Any]:
+        """Any worker may do this between `begin` and `commit`. Returns the manifest's entry."""
+        file, pieces = f"{group}-{index:05}.safetensors", parts.encode(part)
+        (self._folder / str(name)).publish(file, pieces)
+        return {"file": file, "bytes": sum(map(len, pieces)), "xxh3_128": parts.checksum(pieces)}
+
+    def commit(
+        self,
+        name: SnapshotName,
+        progress: dict[str, Any],
+        written: dict[str, list[dict[str, Any]]],
+        digest: parts.WeightsDigest,
+        before_commit: Callable[[], None],
+    ) -> Snapshot:
+        folder = self._folder / str(name)
         manifest = {
             "format": FORMAT,
             "marker": MARKER,
             "progress": progress,
-            "weights": self._write_group(folder, "weights", hashed()),
-            "optimizer": self._write_group(folder, "optimizer", optimizer),
-            "weights_sha256": digest.hexdigest(),
+            **written,
+            "weights_sha256": str(digest),
             "written": time.time(),
         }
         before_commit()
@@ -243,24 +269,15 @@ class Snapshots:
             return False
 
     def _write_group(
-        self, folder: Folder, group: TensorKind, tensors: Tensors
+        self, name: SnapshotName, group: TensorKind, tensors: Tensors
     ) -> list[dict[str, Any]]:
-        def write_part(file: str, part: parts.Part) -> dict[str, Any]:
-            pieces = parts.encode(part)
-            folder.publish(file, pieces)
-            return {
-                "file": file,
-                "bytes": sum(map(len, pieces)),
-                "xxh3_128": parts.checksum(pieces),
-            }
-
         written = []
         in_flight: deque[Future[dict[str, Any]]] = deque()
         with ThreadPoolExecutor(PARTS_IN_FLIGHT, "snapshot-part") as pool:
-            for index, part in enumerate(parts.split(tensors, self._part_bytes)):
+            for index, part in enumerate(parts.split(tensors, self.part_bytes)):
                 if len(in_flight) == PARTS_IN_FLIGHT:
                     written.append(in_flight.popleft().result())
-                in_flight.append(pool.submit(write_part, f"{group}-{index:05}.safetensors", part))
+                in_flight.append(pool.submit(self.write_part, name, group, index, part))
             return written + [future.result() for future in in_flight]
 
 

@@ -16,7 +16,7 @@ PIECE_BYTES = 4 * 2**20
 
 
 def catch_up(state: State, world: World, timer: StallTimer, donor: int, behind: list[int]) -> None:
-    """Every rank calls this. The ranks that are `behind` get the donor's tensors.
+    """Every rank calls this. The ranks that are `behind` get the tensors of the donor's replica.
 
     The tensors go down a chain, a piece at a time, so that they cross each link once however many
     workers need them. A worker that has a state keeps it until the new one has arrived whole: the
@@ -24,10 +24,10 @@ def catch_up(state: State, world: World, timer: StallTimer, donor: int, behind: 
     """
     own = {"progress": state.progress.to_json(), "label": state.label}
     theirs = world.broadcast_json(own, donor)
-    chain, staged = [donor, *behind], []
+    chain, staged = list(dict.fromkeys(rank // world.shards for rank in (donor, *behind))), []
     timer.note("catching up", REGROUP_S)
-    if behind and world.rank in chain:
-        staged = _relay(state, world, timer, chain)
+    if behind and world.replicas.rank in chain:
+        staged = _relay(state, world.replicas, timer, chain)
     with state.changing(Progress.from_json(theirs["progress"]), theirs["label"]):
         for target, received in staged:
             target.copy_(received)
@@ -38,13 +38,14 @@ def heal(state: State, world: World, timer: StallTimer) -> list[int]:
 
     Returns their ranks.
     """
-    if world.size == 1 or state.layout.sharded:
+    if world.replicas.size == 1:
         return []
-    checksums = world.all_gather_json(state.checksum())
+    own, count = world.all_gather_json(state.checksum()), world.shards
+    checksums = [tuple(own[rank - rank % count :][:count]) for rank in range(world.size)]
     ((usual, _),) = Counter(checksums).most_common(1)  # of equally common ones, the leader's
     if strays := [rank for rank, checksum in enumerate(checksums) if checksum != usual]:
         if world.rank in strays:
-            with state.changing(state.progress, f"{state.label} on rank {world.rank}"):
+            with state.changing(state.progress, f"{state.label} on replica {world.replicas.rank}"):
                 pass
         catch_up(state, world, timer, checksums.index(usual), strays)
     return strays
@@ -94,7 +95,7 @@ def _rounds(state: State) -> Iterator[list[Tensor]]:
     """Flat views of the whole state, in lists of about `PIECE_BYTES`."""
     pieces: list[Tensor] = []
     size = 0
-    for tensor in state.tensors():
+    for tensor in filter(Tensor.numel, state.tensors()):
         for piece in tensor.view(-1).split(PIECE_BYTES // tensor.element_size()):
             pieces.append(piece)
             size += piece.nbytes

@@ -12,6 +12,7 @@ from elastic_gpt.model.generation import generate
 from elastic_gpt.tokenizer import Tokenizer
 from elastic_gpt.training.batches import TokenSource, read_batch
 from elastic_gpt.training.parallel.layout import Reducer
+from elastic_gpt.training.shares import Shares
 from elastic_gpt.training.state import State
 
 SAMPLE_TEMPERATURE = 0.8
@@ -30,9 +31,17 @@ def held_out_windows(config: Config, tokens: int) -> tuple[list[int], int]:
 class Evaluator:
     """Every rank must make the same calls."""
 
-    def __init__(self, state: State, reducer: Reducer, timer: StallTimer, micro_batch: int) -> None:
+    def __init__(
+        self,
+        state: State,
+        reducer: Reducer,
+        timer: StallTimer,
+        micro_batch: int,
+        shares: Shares | None = None,
+    ) -> None:
         self._state, self._config, self._device = state, state.config, state.device
         self._reducer, self._world = reducer, reducer.world
+        self._shares = shares or Shares(self._world.replicas.size, self._config.global_batch)
         self._timer, self._micro_batch = timer, micro_batch
 
     def loss(self, held_out: TokenSource) -> float | None:
@@ -41,21 +50,24 @@ class Evaluator:
         if not starts:
             return None
         losses = [torch.zeros((), device=self._device.torch_device)]
+        own = self._shares.divide(len(starts))[self._world.replicas.rank]
         with self._evaluating():
-            for share in self._reducer.micro_batches(len(starts), self._micro_batch):
+            for share in self._reducer.micro_batches(own, self._micro_batch):
                 self._timer.note("evaluating", PATIENCE_S)
                 self._world.check()
+                self._state.layout.agree()
                 batch = read_batch(((held_out, starts[i]) for i in share), length, self._device)
                 losses.append(self._state.model(*batch) * bool(share))
         rows = self._world.all_gather([sum(self._device.fetch(torch.stack(losses)))])
         return sum(row[0] for row in rows) / (len(starts) * length)
 
     def sample(self, tokenizer: Tokenizer) -> str | None:
-        """The leader's alone, unless the model is sharded."""
-        sharded = self._state.layout.sharded
-        if not self._config.sample_tokens or (self._world.rank > 0 and not sharded):
+        """Only the leader's replica draws one."""
+        shards = self._world.shards
+        if not self._config.sample_tokens or self._world.rank >= shards:
             return None
         self._timer.note("sampling", PATIENCE_S)
+        self._state.layout.agree()
         end = tokenizer.end_of_text
         with self._evaluating():
             drawn = generate(
@@ -63,7 +75,7 @@ class Evaluator:
                 [],
                 max_tokens=self._config.sample_tokens,
                 end_of_text=end,
-                to_full_length=sharded,  # shards must all make the same number of passes
+                to_full_length=shards > 1,  # shards must all make the same number of passes
                 temperature=SAMPLE_TEMPERATURE,
                 seed=self._config.seed,
             )

@@ -10,6 +10,7 @@ from elastic_gpt.distributed.world import World
 from elastic_gpt.errors import Error
 from elastic_gpt.training.catch_up import heal
 from elastic_gpt.training.metrics import Metrics
+from elastic_gpt.training.pace import Pace
 from elastic_gpt.training.saver import Saver
 from elastic_gpt.training.state import State
 from elastic_gpt.training.step import Stepper, Votes
@@ -33,6 +34,7 @@ class Loop:
     evaluate: Callable[[], None]
     saver: Saver
     metrics: Metrics
+    pace: Pace
     ballot: Ballot
     timer: StallTimer
 
@@ -45,6 +47,8 @@ class Loop:
             result = self.stepper.train_step(self.ballot.cast)
             self.ballot.count(votes := result.votes)
             self.metrics.step(result)
+            if result.has_new_speeds:
+                self.pace.report()
             self._check_for_divergence()
             if votes.snapshot:
                 self._snapshot()

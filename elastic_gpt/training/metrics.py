@@ -16,6 +16,7 @@ from elastic_gpt.training.state import State
 from elastic_gpt.training.step import Result
 
 SIGN_OF_LIFE_S = 60.0  # how often a node that does not lead says that it is working
+OF_ONE_GROUP = ("nodes", "typical_tokens_per_s")  # news that the next group only compares with
 
 
 class Metrics:
@@ -41,7 +42,8 @@ class Metrics:
         """A group begins to train. `peak_flops` is that of all its GPUs, or 0 if one is unknown."""
         self._world_size, self._peak_flops = world_size, peak_flops
         self._first = self._logged = self._state.progress
-        self.news = self.news | {"step": self._first.step, "steps_taken": 0}
+        kept = {k: v for k, v in self.news.items() if k not in OF_ONE_GROUP}
+        self.news = kept | {"step": self._first.step, "steps_taken": 0}
         if self._leads != (rank == 0):
             self._console.close()
             self._console, self._leads = open_console(rank), rank == 0
@@ -117,6 +119,19 @@ class Metrics:
                 f"at step {step} the state on node {', '.join(nodes)} differed from the others', "
                 "and has been replaced by theirs; if it happens again, suspect that hardware"
             )
+
+    def shares(self, parts: dict[str, float] | None) -> None:
+        """The step is divided in a new way: in these parts by name, or with None evenly."""
+        step = self._state.progress.step
+        self._events.record("shares", step, shares=parts)
+        listed = ", ".join(f"{name} {part:.0%}" for name, part in (parts or {}).items())
+        how = f"follow the workers' speeds: {listed}" if parts else "are even again"
+        self._console.say(f"after step {step} the shares of a step {how}")
+
+    def slowed(self, sentence: str) -> None:
+        self._events.record("slower", self._state.progress.step, text=sentence)
+        if self._leads:
+            warn(sentence)
 
     def snapshot(self, step: int, seconds: float) -> None:
         self.news = self.news | {"snapshot_step": step}

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from elastic_gpt.config import Config
-from elastic_gpt.distributed.world import World
 from elastic_gpt.errors import UserError
 from elastic_gpt.machine import available_memory_bytes
 from elastic_gpt.training.device import is_out_of_memory
@@ -33,19 +32,19 @@ def trial_pass(state: State, sequences: int) -> None:
     device.wait()
 
 
-def choose(state: State, world: World, workers_on_host: int) -> int:
-    """The largest that fits. If the state is sharded, every rank of `world` calls this."""
+def choose(state: State, workers_on_host: int) -> int:
+    """The largest that fits. If the state is sharded, all its holders call this."""
     limit = state.config.global_batch
-    if state.device.is_gpu and not state.layout.sharded:
+    if state.device.is_gpu and not state.layout.shards:
         with _holding_back_gpu_memory(state):
             found = largest_that_fits(lambda sequences: _passes(state, sequences), limit)
     else:  # running out of memory would kill a host's process, or strand the other shards
         found = min(limit, int(_free_bytes(state, workers_on_host) // _bytes_per_sequence(state)))
-        found = int(min(world.all_gather([found]))[0])
+        found = state.layout.least(found)
     if found < 1:
         raise UserError(
             "not even one sequence fits in memory; try --checkpoint-activations, or "
-            "--parallel fsdp on more workers"
+            "sharding over more workers with --parallel hsdp or fsdp"
         )
     return found
 
@@ -76,7 +75,7 @@ def explaining_out_of_memory(config: Config, workers: int) -> Iterator[None]:
 def explain_out_of_memory(config: Config, workers: int) -> str:
     share = min(config.max_micro_batch, -(-config.global_batch // workers))
     if share == 1 or config.batch == "auto":
-        fix = "try --checkpoint-activations, or --parallel fsdp on more workers"
+        fix = "try --checkpoint-activations, or --parallel hsdp or fsdp on more workers"
     elif config.exact:
         fix = f"--exact fixes --batch, so begin a new run with --batch {share // 2}"
     else:

@@ -1,10 +1,10 @@
 """Where the state comes from when no worker has it: a snapshot, --init-from, or the seed.
 
-One worker reads, and sends each tensor to the others, so a job reads a snapshot once.
+A job reads a snapshot once. One replica does that, and sends it on to the others. If the state is
+sharded, the replica's workers read a part each at a time, and pass each other their rows.
 """
 
 import dataclasses
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,12 +28,11 @@ from elastic_gpt.run.snapshots import (
     TensorKind,
 )
 from elastic_gpt.storage import redact
+from elastic_gpt.training.optimizer import Named
 from elastic_gpt.training.schedule import Plan, Progress
 from elastic_gpt.training.state import State
 
 MAX_READERS = 3  # a snapshot is damaged only if it is so for each of them; one mount may lag
-
-Tensors = Iterator[tuple[str, Tensor]]
 
 
 @dataclass
@@ -79,22 +78,22 @@ def restore(
     world: World,
     run: Run,
     dataset: Dataset,
-    readers: list[int],
+    nodes: list[str],
     local: Snapshots,
     step_in_memory: int | None = None,
 ) -> Restored:
-    """Every rank calls this. `readers` has one rank of each node, and `local` is its own disk.
+    """Every rank calls this. `nodes` has each rank's node, and `local` is this node's own disk.
 
     `step_in_memory` is that of a state that a worker still holds, and that no snapshot may undo.
     """
     restored = Restored()
-    for name, is_local, holders in _candidates(world, run, readers, local):
+    for name, is_local, holders in _candidates(world, run, nodes, local):
         if step_in_memory is not None and step_in_memory >= name.step:
             break
         source, problems = local if is_local else run.snapshots, []
-        for reader in holders[:MAX_READERS]:
+        for readers in _teams(world, nodes, holders)[:MAX_READERS]:
             try:
-                if load_snapshot(state, world, reader, source, name):
+                if load_snapshot(state, world, readers, source, name):
                     return dataclasses.replace(restored, snapshot=name, is_local=is_local)
             except (Damaged, StorageError) as error:
                 step_in_memory = None  # the attempt has overwritten it
@@ -118,57 +117,95 @@ def restore(
 
 
 def _candidates(
-    world: World, run: Run, readers: list[int], local: Snapshots
-) -> list[tuple[SnapshotName, bool, list[int]]]:
-    """Newest first, each with whether it is local and the ranks that can see it."""
+    world: World, run: Run, nodes: list[str], local: Snapshots
+) -> list[tuple[SnapshotName, bool, list[str]]]:
+    """Newest first, each with whether it is local and the nodes that can see it."""
     own: list[list[str]] = [[], []]
-    if world.rank in readers:
+    if world.rank == nodes.index(nodes[world.rank]):
         own = [[str(name) for name in source.names()] for source in (run.snapshots, local)]
-    seen: dict[tuple[SnapshotName, bool], list[int]] = {}
+    seen: dict[tuple[SnapshotName, bool], list[str]] = {}
     for rank, listings in enumerate(world.all_gather_json(own)):
         for is_local, listing in enumerate(listings):
             for name in filter(None, map(SnapshotName.parse, listing)):
-                seen.setdefault((name, bool(is_local)), []).append(rank)
+                seen.setdefault((name, bool(is_local)), []).append(nodes[rank])
     order = sorted(seen, key=lambda k: (k[0].generation, k[0].step, not k[1], k[0]), reverse=True)
     return [(name, is_local, seen[name, is_local]) for name, is_local in order]
 
 
+def _teams(world: World, nodes: list[str], holders: list[str]) -> list[list[int]]:
+    """The ranks that may read a snapshot together, in the order in which they try."""
+    teams = [[r for r, node in enumerate(nodes) if node == own][: world.shards] for own in holders]
+    if world.replicas.size == 1 and len(teams) > 1:  # one replica spans them all
+        return [[rank for team in teams for rank in team], *teams]
+    return teams
+
+
 def load_snapshot(
-    state: State, world: World, reader: int, source: Snapshots, name: SnapshotName
+    state: State, world: World, readers: list[int], source: Snapshots, name: SnapshotName
 ) -> bool:
-    """False if it was never committed. After an error, the state is empty."""
+    """False if it was never committed. After an error, the state is empty.
+
+    The `readers` are ranks of one replica.
+    """
     opened: list[Snapshot] = []
 
     def read_progress() -> dict[str, Any] | None:
         opened.extend(filter(None, [source.open(name)]))
         return opened[0].progress if opened else None
 
-    def tensors(kind: TensorKind) -> Tensors:
-        yield from ((n, torch.from_numpy(array)) for n, array in opened[0].tensors(kind))
+    def own_parts(kind: TensorKind) -> Iterator[Named]:
+        for part in opened[0].read_parts(
+            kind, slice(readers.index(world.rank), None, len(readers))
+        ):
+            yield {name: torch.from_numpy(array) for name, array in part.items()}
 
-    if (progress := world.run_on(reader, read_progress)) is None:
+    progress = world.run_on_each(readers, read_progress)
+    if not progress[0] or not all(progress):
         return False
     state.forget()
     for kind in TENSOR_KINDS:
-        _spread(state, world, reader, kind, tensors(kind))
-    with state.changing(Progress.from_json(progress), str(name)):
+        _spread(state, world, readers, kind, own_parts(kind))
+    with state.changing(Progress.from_json(progress[0]), str(name)):
         return True
 
 
-def _spread(state: State, world: World, reader: int, kind: TensorKind, source: Tensors) -> None:
-    """`source` runs on the reader alone."""
-    unfilled = state.local(kind)
-    drawn: list[tuple[str, Tensor]] = []
+def _spread(
+    state: State, world: World, readers: list[int], kind: TensorKind, source: Iterator[Named]
+) -> None:
+    """`source` runs on the readers alone, and gives each some of the full tensors."""
+    layout, unfilled, replica = state.layout, state.local(kind), readers[0] // world.shards
+    drawn: Named = {}
 
-    def draw() -> list[Any]:
-        drawn[:] = itertools.islice(source, 1)
-        return [drawn[0][0], drawn[0][1].shape] if drawn else []
+    def draw() -> dict[str, Any]:
+        drawn.clear()
+        drawn.update(next(source, {}))
+        return {name: tensor.shape for name, tensor in drawn.items()}
 
-    while header := world.run_on(reader, draw):
-        full = drawn[0][1].contiguous() if drawn else torch.empty(header[1])
-        state.assign(header[0], world.broadcast(full, reader), unfilled)
+    while any(headers := world.run_on_each(readers, draw)):
+        targets, shapes, owners = [], [], []
+        for reader, header in zip(readers, headers, strict=True):
+            for name, shape in header.items():
+                if name not in unfilled or shape != list(layout.full_shape(name)):
+                    raise Damaged(f"{name} with shape {shape} is not part of this model")
+                targets.append(unfilled.pop(name))
+                shapes.append(shape)
+                owners.append(reader % world.shards)
+        if world.replicas.rank == replica:
+            pieces = layout.scatter([t.contiguous() for t in drawn.values()], shapes, owners)
+        else:
+            pieces = [torch.empty(target.shape) for target in targets]
+        for target, piece in zip(targets, pieces, strict=True):
+            target.copy_(world.replicas.broadcast(piece, replica))
     if unfilled:
         raise Damaged(f"{next(iter(unfilled))} is missing")
+
+
+def load_weights(state: State, world: World, source: Iterator[tuple[str, Tensor]]) -> None:
+    """Every rank calls this, and rank 0 runs `source`. The state is left without a label."""
+    state.forget()
+    _spread(state, world, [0], "weights", ({name: tensor} for name, tensor in source))
+    for moment in state.local("optimizer").values():
+        moment.zero_()
 
 
 def _has_ever_saved(run: Run, damaged: list[SnapshotName]) -> bool:
@@ -180,16 +217,13 @@ def _start_afresh(state: State, world: World, run: Run, dataset: Dataset) -> Non
     """Rank 0's weights go to all: other CPUs may draw other numbers, and a source may move on."""
     config = state.config
 
-    def first_weights() -> Tensors:
+    def first_weights() -> Iterator[tuple[str, Tensor]]:
         if source := config.init_from or run.description.config.init_from:
             yield from _pretrained(source, config, dataset).weights()
         else:
             yield from initial_weights(state.model, config.seed)
 
-    state.forget()
-    _spread(state, world, 0, "weights", first_weights())
-    for moment in state.local("optimizer").values():
-        moment.zero_()
+    load_weights(state, world, first_weights())
     budget = config.budget or run.description.config.budget or state.progress.plans[0].budget
     with state.changing(Progress((Plan(budget),)), "the first weights"):
         pass

@@ -3,19 +3,19 @@
 import contextlib
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from elastic_gpt import deadlines
 from elastic_gpt.config import Interval
 from elastic_gpt.distributed.world import World
-from elastic_gpt.errors import Error, StorageError, warn
+from elastic_gpt.errors import StorageError, warn
 from elastic_gpt.run.generations import Replaced
 from elastic_gpt.run.lineage import Lineage
 from elastic_gpt.run.parts import Tensors
 from elastic_gpt.run.snapshots import TENSOR_KINDS, Pruned, SnapshotName, Snapshots
 from elastic_gpt.storage import first_line
+from elastic_gpt.training.joint_write import Destination, help_to_write, write_snapshot
 from elastic_gpt.training.optimizer import Named
 from elastic_gpt.training.schedule import Progress
 from elastic_gpt.training.state import State
@@ -32,7 +32,11 @@ class Saved(NamedTuple):
 
 
 class Saver:
-    """Every worker has one. The leader's writes the regular snapshots."""
+    """Every worker has one. The leader's writes the regular snapshots.
+
+    If the state is sharded, the savers of the leader's replica each stage their own shard, and
+    write it together.
+    """
 
     def __init__(
         self,
@@ -43,7 +47,7 @@ class Saver:
         on_failed: Callable[[], None] = lambda: None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.saved = Saved()
+        self.saved, self.destination = Saved(), Destination(snapshots)
         self.damaged: Collection[SnapshotName] = ()
         self._state, self._config = state, state.config
         self._snapshots, self._lineage = snapshots, lineage
@@ -58,10 +62,6 @@ class Saver:
     @property
     def is_saved(self) -> bool:
         return self.saved.step == self._state.progress.step
-
-    @property
-    def can_save_alone(self) -> bool:
-        return True
 
     def learn(self, saved: Saved) -> None:
         self.saved = max(self.saved, saved)
@@ -88,13 +88,17 @@ class Saver:
 
     def start(self, world: World) -> None:
         """Every rank calls this. A failure is a warning, and another try soon after."""
-        if world.rank > 0 or not self._in_flight.acquire(blocking=False):
+        if world.rank >= world.shards:
+            return
+        channel = self._state.layout.agree()
+        # A helper may be a moment behind the leader in ending the last one.
+        if not self._in_flight.acquire(timeout=1.0 if world.rank else 0):
             return
         try:
-            arguments = (self._state.progress, *self._stage())
+            arguments = (channel, self._state.progress, *self._stage())
             self._began_at = self._moved_at = self._clock()
-            writer = threading.Thread(None, self._write_staged, "snapshot", arguments, daemon=True)
-            writer.start()
+            write = self._help if world.rank else self._write_staged
+            threading.Thread(None, write, "snapshot", arguments, daemon=True).start()
         except BaseException as error:
             self._in_flight.release()
             if not isinstance(error, RuntimeError | MemoryError):
@@ -106,16 +110,17 @@ class Saver:
         with self._in_flight:
             pass
 
-    def finish(self, world: World) -> None:
-        """Every rank calls this at the end of the last group, while the world still stands."""
+    def save_now(self, rank: int, invite: Callable[[], str] = str) -> None:
+        """With no copy of the state, which must not change, and with no group.
 
-    def save_now(self, rank: int) -> None:
-        """With no copy of the state and no help from any peer. The state must not change."""
+        `invite` calls the holders of any other shards, and returns the channel that they will use.
+        """
         if not self._in_flight.locked():
             self._began_at = self._moved_at = self._clock()
         with self._in_flight:
             if not self.is_saved and not self._was_saved_by_a_peer():
-                self._write(rank, self._state.progress, *map(self._state.on_host, TENSOR_KINDS))
+                tensors = map(self._state.on_host, TENSOR_KINDS)
+                self._write(rank, invite(), self._state.progress, *tensors)
 
     def _was_saved_by_a_peer(self) -> bool:
         """As by a leader that died before it could say so."""
@@ -141,9 +146,15 @@ class Saver:
         pieces = iter(self._state.device.host_buffer(sum(sizes)).split(sizes))
         return {name: next(pieces).view(tensor.shape) for name, tensor in tensors.items()}
 
-    def _write_staged(self, progress: Progress, weights: Tensors, optimizer: Tensors) -> None:
+    def _help(self, channel: str, progress: Progress, *tensors: Tensors) -> None:
         try:
-            self._write(0, progress, weights, optimizer)
+            help_to_write(self._state.layout, channel, self.destination, progress, *tensors)
+        finally:
+            self._in_flight.release()
+
+    def _write_staged(self, channel: str, progress: Progress, *tensors: Tensors) -> None:
+        try:
+            self._write(0, channel, progress, *tensors)
         except (Replaced, Pruned):
             pass  # a later generation has the run, or a newer snapshot
         except Exception as error:
@@ -156,14 +167,16 @@ class Saver:
         self._on_failed()
         warn(f"snapshot failed, training goes on and will try again: {first_line(error)}")
 
-    def _write(self, rank: int, progress: Progress, weights: Tensors, optimizer: Tensors) -> None:
+    def _write(
+        self, rank: int, channel: str, progress: Progress, weights: Tensors, optimizer: Tensors
+    ) -> None:
         began, check = self._clock(), self._lineage.check_is_latest
         is_milestone = self._is_milestone(progress.step)
         name = SnapshotName(self._lineage.generation, progress.step, rank)
         try:
-            check()
             weights, optimizer = map(self._timed, (weights, self._projecting(optimizer, began)))
-            self._snapshots.write(name, progress.to_json(), weights, optimizer, check)
+            layout, to = self._state.layout, self.destination
+            write_snapshot(layout, channel, to, name, progress, weights, optimizer, check)
         except (StorageError, Replaced):
             with contextlib.suppress(StorageError):
                 self._snapshots.discard(name)  # on a full disk, the next try needs the room
@@ -214,53 +227,3 @@ class Saver:
                 f"only {deadlines.KILL_AFTER_S:g} s. The last node saves to its own disk as well, "
                 "but if that goes too, so do the steps since the last snapshot; use faster storage"
             )
-
-
-class ShardedSaver(Saver):
-    """No worker holds the whole state. All take part in a save, a tensor at a time, in the
-    foreground; and once one of them is lost, so is everything since the last snapshot."""
-
-    @property
-    def can_save_alone(self) -> bool:
-        return self.is_saved
-
-    def start(self, world: World) -> None:
-        try:
-            self._save_together(world)
-        except StorageError as error:
-            if world.rank == 0:
-                self._fail(error)
-
-    def finish(self, world: World) -> None:
-        deadline = self._clock() + self._config.storage_timeout
-        while not self.is_saved:
-            try:
-                self._save_together(world)
-            except StorageError as error:
-                if world.broadcast_json(self._clock() >= deadline):
-                    step = self._state.progress.step
-                    raise Error(
-                        f"the snapshot of step {step} could not be written: {error}"
-                    ) from None
-                warn(f"snapshot failed, trying again: {error}")
-                time.sleep(1.0)
-
-    def _save_together(self, world: World) -> None:
-        progress = self._state.progress
-        tensors = [self._state.on_host(kind) for kind in TENSOR_KINDS]
-
-        def drain() -> None:  # the others send everything, whatever becomes of the write
-            for source in tensors:
-                deque(source, maxlen=0)
-
-        def write() -> None:
-            try:
-                self._write(0, progress, *tensors)
-            except Error:
-                drain()
-                raise
-
-        if world.rank > 0:
-            drain()
-        world.run_on_leader(write)
-        self.learn(Saved(progress.step, progress.seconds))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from elastic_gpt.config import Budget, Config
-from elastic_gpt.run.snapshots import TENSOR_KINDS, Damaged, TensorKind
+from elastic_gpt.run.snapshots import TENSOR_KINDS, TensorKind
 from elastic_gpt.training.device import Device, SideStream
 from elastic_gpt.training.optimizer import Named, Optimizer
 from elastic_gpt.training.parallel.layout import Layout
@@ -31,8 +31,12 @@ class State:
 
     @contextlib.contextmanager
     def changing(self, progress: Progress, label: str | None) -> Iterator[None]:
-        """The one place where the state changes. An error inside leaves it empty, never torn."""
+        """The one place where the state changes. An error inside leaves it empty, never torn.
+
+        The workers that share a sharded state must all call this. It changes on all or on none.
+        """
         with self._lock:
+            self.layout.agree()
             self.label = None
             yield
             if self._side_stream:
@@ -57,21 +61,11 @@ class State:
         return [tensor for kind in TENSOR_KINDS for tensor in self.local(kind).values()]
 
     def on_host(self, kind: TensorKind) -> Iterator[tuple[str, np.ndarray]]:
-        """Full tensors, one at a time. On a CPU they are views, so the state must not change.
-
-        If the state is sharded, every rank must run through this, and rank 0 gets the tensors.
-        """
+        """This worker's tensors, in turn. On a CPU they are views, so they must not change."""
         for name, tensor in self.local(kind).items():
-            full = self.layout.full_tensor(name.rpartition("/")[2], tensor)
             with self._beside_the_step():
-                array = full.cpu().numpy()
+                array = tensor.cpu().numpy()
             yield name, array
-
-    def assign(self, name: str, full: Tensor, unfilled: Named) -> None:
-        shard = self.layout.local_shard(full)
-        if name not in unfilled or shard.shape != unfilled[name].shape:
-            raise Damaged(f"{name} with shape {list(full.shape)} is not part of this model")
-        unfilled.pop(name).copy_(shard)
 
     def checksum(self) -> int:
         """Of the bits of every tensor. It is the same on any hardware, and needs no host copy."""
@@ -80,6 +74,6 @@ class State:
 
     def _beside_the_step(self) -> contextlib.AbstractContextManager[object]:
         """Wait for the last update, but not for an all-reduce that is stuck behind it."""
-        if self._side_stream is None or self.layout.sharded:
+        if self._side_stream is None:
             return contextlib.nullcontext()
         return self._side_stream.after_the_mark()

@@ -16,6 +16,7 @@ from elastic_gpt.run.folder import HELD_OUT_CHARACTERS, Run
 from elastic_gpt.run.generations import Generation, Record, Replaced
 from elastic_gpt.tokenizer import Tokenizer
 from elastic_gpt.training import stability
+from elastic_gpt.training.metrics import OF_ONE_GROUP
 from elastic_gpt.training.restore import Restored, restore
 from elastic_gpt.training.saver import Saved
 from elastic_gpt.training.schedule import Progress
@@ -50,9 +51,8 @@ def cold_start(
         world.run_on_leader(
             lambda: takeover.check_for_progress(run, run.generations[number], task.job)
         )
-        readers = [members.index(node) for node in dict.fromkeys(members)]
         local = LocalCopy(replica.run_id).snapshots
-        restored = restore(state, world, run, task.data.first, readers, local, step_in_memory)
+        restored = restore(state, world, run, task.data.first, members, local, step_in_memory)
     replica.lineage.learn(number)
     replica.saver.damaged = restored.damaged
     if not restored.kept_memory:
@@ -171,7 +171,7 @@ def _news(run: Run, number: int, restored: Restored) -> Record:
             f"{reached}, but the run goes on from step {step}, because {why}"
         )
     kept = ("held_out_loss", "loss", "learning_rate", "blow_up") if reached <= step else ()
-    news = {key: beat[key] for key in kept if key in beat}
+    news = {key: beat[key] for key in (*kept, *OF_ONE_GROUP) if key in beat}
     if restored.snapshot and not restored.is_local:
         news["snapshot_step"] = step
     return news

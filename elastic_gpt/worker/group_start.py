@@ -13,6 +13,7 @@ from elastic_gpt.distributed.world import World
 from elastic_gpt.errors import warn
 from elastic_gpt.run.generations import Record
 from elastic_gpt.training.catch_up import catch_up
+from elastic_gpt.training.pace import Join
 from elastic_gpt.training.restore import Restored
 from elastic_gpt.training.saver import Saved
 from elastic_gpt.training.schedule import budget_warnings
@@ -38,15 +39,17 @@ class Card(TypedDict):
     arithmetic: str
     precision: str
     peak_flops: float | None
+    speed: float | None
     extras: dict[str, Any]  # what a newcomer takes over together with the state
 
 
 def start_group(
     replica: Replica, group: Group, world: World, peers: Peers, timer: StallTimer, agent: Agent
-) -> StepSettings:
+) -> tuple[StepSettings, Join | None]:
     """Every rank calls this. Afterwards all hold the same state, and the leader is recording."""
     state, metrics, began = replica.state, replica.metrics, time.time()
     timer.note("catching up", REGROUP_S)
+    state.layout.enter(group.id, world)
     cards = world.all_gather_json(_card(replica, peers))
     replica.lineage.add([*(name for card in cards for name in card["groups"]), group.id])
     donor = _choose_donor(cards)
@@ -81,6 +84,7 @@ def start_group(
     )
     peaks = [card["peak_flops"] or 0.0 for card in cards]
     line = _regrouped(replica, term) if group.warm else _header(replica, term, restored)
+    join = _join(replica, term)
     metrics.begin(world.rank, world.size, sum(peaks) * all(peaks), group.nodes[0])
     replica.recorder.begin(term)
     if group.head_start_s is not None and group.warm:
@@ -92,12 +96,24 @@ def start_group(
     if world.rank == 0 and not restored.kept_memory:
         for sentence in budget_warnings(state.config, replica.schedule.windows, state.progress):
             warn(sentence)
-    return StepSettings(
+    settings = StepSettings(
         replica.micro_batch,
         group.id,
         scales_loss=any(card["precision"] == "fp16" for card in cards),
         has_mixed_hardware=not state.config.exact and len({c["arithmetic"] for c in cards}) > 1,
+        speeds=tuple(card["speed"] for card in cards[:: world.shards]),
     )
+    return settings, join
+
+
+def _join(replica: Replica, term: Term) -> Join | None:
+    """Only where nodes were added to a group that had shown its speed, and none was lost."""
+    news, group = replica.metrics.news, term.group
+    before = {node["node"] for node in news.get("nodes", ())}
+    newcomers = tuple(node for node in group.nodes if node not in before)
+    if before and before < set(group.nodes) and (speed := news.get("typical_tokens_per_s")):
+        return Join(newcomers, speed)
+    return None
 
 
 def _card(replica: Replica, peers: Peers) -> Card:
@@ -113,6 +129,7 @@ def _card(replica: Replica, peers: Peers) -> Card:
         arithmetic=device.arithmetic(),
         precision=device.precision,
         peak_flops=device.peak_flops,
+        speed=replica.speed,
         extras={
             "run_id": replica.run_id,
             "saved": replica.saver.saved,

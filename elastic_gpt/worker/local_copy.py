@@ -6,7 +6,7 @@ deleted once the run has a later one.
 
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -14,22 +14,26 @@ from elastic_gpt.errors import Error, warn
 from elastic_gpt.machine import cache_path
 from elastic_gpt.run.snapshots import SnapshotName, Snapshots, TensorKind
 from elastic_gpt.storage import Folder, first_line
+from elastic_gpt.training.joint_write import Destination, write_snapshot
 from elastic_gpt.training.state import State
 
 
 class LocalCopy:
-    def __init__(self, run_id: str) -> None:
+    def __init__(self, run_id: str, node_size: int = 1) -> None:
         self.path = cache_path("rescued", run_id).absolute()
         self.snapshots = Snapshots(Folder(self.path))
+        self.destination = Destination(self.snapshots, writers=node_size)
         self.is_written = False
         self._cancelled = False
         self._writer: threading.Thread | None = None
 
-    def start(self, state: State, generation: int, rank: int) -> None:
-        """The state must not change any more. Later calls do nothing."""
+    def start(
+        self, state: State, generation: int, rank: int, invite: Callable[[], str] = str
+    ) -> None:
+        """As `Saver.save_now`, but in a thread. Later calls do nothing."""
         if self._writer is None:
-            name = SnapshotName(generation, state.progress.step, rank)
-            self._writer = threading.Thread(None, self._write, "local", (state, name), daemon=True)
+            arguments = (state, SnapshotName(generation, state.progress.step, rank), invite())
+            self._writer = threading.Thread(None, self._write, "local", arguments, daemon=True)
             self._writer.start()
 
     def wait(self, timeout_s: float) -> None:
@@ -41,7 +45,7 @@ class LocalCopy:
         self.wait(1.0)
         shutil.rmtree(self.path, ignore_errors=True)
 
-    def _write(self, state: State, name: SnapshotName) -> None:
+    def _write(self, state: State, name: SnapshotName, channel: str) -> None:
         def tensors(kind: TensorKind) -> Iterator[tuple[str, np.ndarray]]:
             for named in state.on_host(kind):
                 if self._cancelled:
@@ -49,8 +53,8 @@ class LocalCopy:
                 yield named
 
         try:
-            progress = state.progress.to_json()
-            self.snapshots.write(name, progress, tensors("weights"), tensors("optimizer"))
+            both = tensors("weights"), tensors("optimizer")
+            write_snapshot(state.layout, channel, self.destination, name, state.progress, *both)
             self.is_written = True
             self.snapshots.prune(name, keep=1)
         except Exception as error:

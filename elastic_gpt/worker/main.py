@@ -17,9 +17,10 @@ from elastic_gpt.distributed.membership import Membership, NeverMet
 from elastic_gpt.distributed.messages import ExitReason, Group, GroupLost, Status
 from elastic_gpt.distributed.peers import Peers
 from elastic_gpt.distributed.rules import View
+from elastic_gpt.distributed.shard_group import ShardGroup
 from elastic_gpt.distributed.stall_timer import PATIENCE_S, StallTimer
 from elastic_gpt.distributed.watchdog import Signals, Watchdog
-from elastic_gpt.distributed.world import World
+from elastic_gpt.distributed.world import World, is_link_error
 from elastic_gpt.errors import Error, UserError, write_line
 from elastic_gpt.machine import machine_name
 from elastic_gpt.output import exit_now
@@ -29,7 +30,7 @@ from elastic_gpt.run.recipe import Data
 from elastic_gpt.storage import first_line
 from elastic_gpt.training import micro_batch
 from elastic_gpt.training.device import Device, is_out_of_memory
-from elastic_gpt.worker.exits import reason_for, restart_job
+from elastic_gpt.worker.exits import node_has_broken, reason_for, restart_job
 from elastic_gpt.worker.participation import Participation
 from elastic_gpt.worker.preflight import Task, confirm_storage, preflight, vet
 from elastic_gpt.worker.replica import Replica
@@ -44,6 +45,7 @@ class Worker:
         self._data, self._out, self._config, self._agent = data, out, config, agent
         self._env = env = agent.env
         self._is_rigid = not config.regroups_in_place
+        self._node_shards = env.node_size if config.parallel == "hsdp" else 1
         me = Status(
             agent.contact,
             env.node,
@@ -74,7 +76,8 @@ class Worker:
             name = f"{self._env.node} {self._env.local_rank}"
             reason = count_failed_meeting(Run(self._out), name, error.reason)
         except Exception as error:
-            reason = reason_for(error)
+            is_within_node = is_link_error(error) and self._node_shards > 1
+            reason = node_has_broken(self._peers, error) if is_within_node else reason_for(error)
         return self._shutdown.exit_code(self._shutdown.run(reason))
 
     def _meet(self) -> None:
@@ -88,9 +91,7 @@ class Worker:
     def _check(self) -> Task:
         self._timer.note("checking the run and the data", PATIENCE_S)
         device = Device.choose(self._config, self._env.gpu_index, self._env.size)
-        task = preflight(
-            self._env.job, self._data, self._out, self._config, device, not self._env.local_rank
-        )
+        task = preflight(self._env, self._data, self._out, self._config, device)
         self._peers.update(facts=task.facts, incumbent=task.is_incumbent())
         vet(task, self._peers, self._peers.view)
         return task
@@ -138,18 +139,21 @@ class Worker:
             if len(failed_groups) >= MAX_FAILED_GROUPS:
                 return self._give_up_regrouping(cause)
 
-    def _build(self, task: Task, shard_over: World | None) -> Replica:
-        """Once for each process. A sharded model needs its group first."""
+    def _build(self, task: Task, world: World | None) -> Replica:
+        """Once for each process. Under FSDP that needs the group first."""
         self._timer.note("building the model and making a trial pass", PATIENCE_S)
         config, peers = task.config, self._peers
         on_this_host = self._share_cores(peers.view.heard)
-        replica = Replica.build(task, peers, shard_over)
+        shards = ShardGroup.of_node(peers) if self._node_shards > 1 else None
+        if world and world.shards > 1:
+            shards = ShardGroup.of_world(world, peers.me.contact.address)
+        replica = Replica.build(task, peers, shards)
         is_alone = self._agent.directory().max_nodes == 1 and self._env.size == 1
         has_company = not is_alone and not self._is_rigid
         workers = max(self._env.size, len(peers.view.heard))
         with micro_batch.explaining_out_of_memory(config, workers):
             if config.batch == "auto":
-                found = micro_batch.choose(replica.state, shard_over or World(), on_this_host)
+                found = micro_batch.choose(replica.state, on_this_host)
                 replica.micro_batch = found
                 write_line(sys.stdout, f"{peers.me.name} takes micro-batches of up to {found}")
             elif has_company:
@@ -162,7 +166,8 @@ class Worker:
         return replica
 
     def _connect(self, group: Group, device: Device) -> World:
-        world, config = self._membership.connect(group), self._config
+        shards = len(group.members) if self._is_rigid else self._node_shards
+        world, config = self._membership.connect(group, shards), self._config
         if config.exact or not config.compile or self._is_rigid:  # compiled code is for one count
             self._share_cores(list(filter(None, map(self._peers.view.find, group.workers))))
         if device.is_gpu:
@@ -183,7 +188,7 @@ class Worker:
     def _shrink_micro_batch(self, replica: Replica, group: Group) -> str:
         config, me = replica.state.config, self._peers.me
         share = min(replica.micro_batch, -(-config.global_batch // len(group.members)))
-        if config.batch != "auto" or share == 1 or self._is_rigid:
+        if config.batch != "auto" or share == 1 or self._is_rigid or self._node_shards > 1:
             raise UserError(micro_batch.explain_out_of_memory(config, len(group.members))) from None
         replica.micro_batch = share * 3 // 4
         return f"{me.name} ran out of memory, and now takes micro-batches of {replica.micro_batch}"

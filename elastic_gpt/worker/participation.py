@@ -9,12 +9,13 @@ from elastic_gpt.distributed.agents import Agent
 from elastic_gpt.distributed.membership import Membership
 from elastic_gpt.distributed.messages import ExitReason, Group
 from elastic_gpt.distributed.peers import Peers
-from elastic_gpt.distributed.stall_timer import PATIENCE_S, StallTimer
+from elastic_gpt.distributed.stall_timer import StallTimer
 from elastic_gpt.distributed.watchdog import Signals
 from elastic_gpt.distributed.world import World
 from elastic_gpt.training.batches import Window
 from elastic_gpt.training.evaluation import Evaluator
 from elastic_gpt.training.loop import Loop
+from elastic_gpt.training.pace import Join, Pace
 from elastic_gpt.training.step import Stepper, StepSettings, Votes
 from elastic_gpt.worker.ballot import Ballot
 from elastic_gpt.worker.exits import restart_job
@@ -35,16 +36,14 @@ class Participation:
     def run(self, agent: Agent) -> ExitReason | None:
         """None if the group has ended in order, and this worker goes on to the next."""
         replica, world = self.replica, self.world
-        settings = start_group(replica, self.group, world, self.peers, self.timer, agent)
+        settings, join = start_group(replica, self.group, world, self.peers, self.timer, agent)
         self.membership.begin_training()
-        if reason := self._reason_to_exit(self._train(settings)):
+        if reason := self._reason_to_exit(self._train(settings, join)):
             self.signals.is_handled = True
-            self.timer.note("saving", PATIENCE_S)
-            replica.saver.finish(world)
         self.membership.end_group_in_order()
         return reason
 
-    def _train(self, settings: StepSettings) -> Votes:
+    def _train(self, settings: StepSettings, join: Join | None) -> Votes:
         replica, timer = self.replica, self.timer
         state, metrics, mixture = replica.state, replica.metrics, replica.mixture()
         assert replica.recorder.term
@@ -56,14 +55,18 @@ class Participation:
 
         with closing(state.layout.reducer(self.world)) as reducer:
             stepper = Stepper(state, reducer, locate, replica.schedule, timer, settings)
-            evaluate = partial(
-                self._evaluate, Evaluator(state, reducer, timer, replica.micro_batch), mixture
-            )
+            shares, world = stepper.shares, self.world
+            evaluator = Evaluator(state, reducer, timer, replica.micro_batch, shares)
+            evaluate = partial(self._evaluate, evaluator, mixture)
             nodes = [member.node for member in self.group.members]
+            pace = Pace(shares, nodes, state.config, metrics, join)
             loop = Loop(
-                state, self.world, nodes, stepper, evaluate, replica.saver, metrics, ballot, timer
+                state, world, nodes, stepper, evaluate, replica.saver, metrics, pace, ballot, timer
             )
-            return loop.idle() if self.group.idle and not loop.budget_is_spent() else loop.run()
+            try:
+                return loop.idle() if self.group.idle and not loop.budget_is_spent() else loop.run()
+            finally:
+                replica.speed = None if shares.is_even else shares.speeds()[world.replicas.rank]
 
     def _evaluate(self, evaluator: Evaluator, mixture: Mixture) -> None:
         """A mixture's held-out loss is its sources' mean by weight."""

@@ -14,7 +14,7 @@ from elastic_gpt.config import Config, flag
 from elastic_gpt.distributed.messages import Status
 from elastic_gpt.distributed.peers import Peers
 from elastic_gpt.distributed.rules import View
-from elastic_gpt.distributed.worker_env import VETTED_FILE_VARIABLE
+from elastic_gpt.distributed.worker_env import VETTED_FILE_VARIABLE, WorkerEnv
 from elastic_gpt.errors import StorageError, UserError
 from elastic_gpt.run.folder import Description, Run
 from elastic_gpt.run.lineage import Lineage
@@ -27,6 +27,7 @@ from elastic_gpt.training.restore import settle_model
 # Network file systems take a moment to show another machine's file.
 VISIBLE_WITHIN_S = 5.0
 _LEAST_BYTES_PER_PARAMETER = 12  # a weight, its gradient and one moment
+_NODE_SIZE = "the number of workers"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Task:
     config: Config  # with the shape that --init-from decided
     description: Description
     device: Device
+    node_size: int = 1
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -47,6 +49,8 @@ class Task:
         facts = {flag(name): value for name, value in self.config.shared().items()}
         facts |= self.data.facts()
         facts["the device"] = self.device.torch_device.type
+        if self.config.parallel == "hsdp":  # the nodes sum their gradients shard by shard
+            facts[_NODE_SIZE] = self.node_size
         if self.config.exact:
             facts["the hardware"] = str(self.device)
         return facts
@@ -58,10 +62,8 @@ class Task:
         return start.get("job") == self.job and start.get("facts") == self.facts
 
 
-def preflight(
-    job: str, data: Data, out: str, config: Config, device: Device, speaks: bool = True
-) -> Task:
-    """`speaks` is for the one worker of a node that tells the user what it finds."""
+def preflight(env: WorkerEnv, data: Data, out: str, config: Config, device: Device) -> Task:
+    speaks = env.local_rank == 0  # one worker of a node tells the user what it finds
     run = Run(out, config.storage_timeout)
     try:
         if config.wandb:
@@ -73,7 +75,7 @@ def preflight(
     except StorageError as error:
         raise UserError(str(error)) from None
     run.folder.check_writable("--out")
-    return Task(job, Run(out), run, sources, config, description, device)
+    return Task(env.job, Run(out), run, sources, config, description, device, env.node_size)
 
 
 def vet(task: Task, peers: Peers, view: View) -> None:
@@ -147,7 +149,10 @@ def _standing(status: Status) -> tuple[bool, bool]:
 
 def _disagreement(me: Status, other: Status) -> str:
     name = next(n for n in other.facts | me.facts if other.facts.get(n) != me.facts.get(n))
+    fix = "give all the same command"
+    if name == _NODE_SIZE:
+        fix = "--parallel hsdp needs as many on every node, so set --workers or --nproc-per-node"
     return (
         f"the nodes disagree: {name} is {me.facts.get(name)} on node {me.node}, but "
-        f"{other.facts.get(name)} on node {other.node}; give all the same command"
+        f"{other.facts.get(name)} on node {other.node}; {fix}"
     )

@@ -5,7 +5,7 @@ from functools import partial
 
 from elastic_gpt.data.mixture import Mixture
 from elastic_gpt.distributed.peers import Peers
-from elastic_gpt.distributed.world import World
+from elastic_gpt.distributed.shard_group import ShardGroup
 from elastic_gpt.model.gpt import GPT
 from elastic_gpt.run.lineage import Lineage
 from elastic_gpt.telemetry.event_writer import EventWriter
@@ -13,7 +13,7 @@ from elastic_gpt.telemetry.wandb import Tracker
 from elastic_gpt.tokenizer import Tokenizer
 from elastic_gpt.training.metrics import Metrics
 from elastic_gpt.training.parallel import lay_out
-from elastic_gpt.training.saver import Saver, ShardedSaver
+from elastic_gpt.training.saver import Saver
 from elastic_gpt.training.schedule import Schedule
 from elastic_gpt.training.state import State
 from elastic_gpt.worker.preflight import Task
@@ -36,12 +36,13 @@ class Replica:
     # The generation at which this job last took the run from another job, or from a rollback.
     # Within one era all states lie on one line, so the furthest is the best.
     era: int = 0
+    speed: float | None = None  # in sequences a second, if its last group's shares went by speed
 
     @classmethod
-    def build(cls, task: Task, peers: Peers, shard_over: World | None = None) -> "Replica":
+    def build(cls, task: Task, peers: Peers, shards: ShardGroup | None = None) -> "Replica":
         config, run, me = task.config, task.run, peers.me
         model = GPT(config.model, task.data.first.vocab_size)
-        layout = lay_out(model, config, task.device, shard_over, me.contact.address)
+        layout = lay_out(model, config, task.device, shards)
         state = State(layout, config, task.device)
         windows = Mixture(task.data.sources, config.model.context, config.seed).windows
         schedule, lineage = Schedule(config, windows), Lineage(run.generations)
@@ -50,7 +51,7 @@ class Replica:
         )
         metrics = Metrics(state, schedule, events, None if me.local_rank else me.node)
         recorder = Recorder(run, lineage, events, peers, lambda: metrics.news)
-        saver = (ShardedSaver if layout.sharded else Saver)(
+        saver = Saver(
             state, run.snapshots, lineage, metrics.snapshot, recorder.health.note_failed_snapshot
         )
         tokenizer = Tokenizer.from_json(task.data.first.tokenizer_json)

@@ -2,7 +2,8 @@
 
 It is safe when other nodes have gone on with it, or when it is in a snapshot. If nobody goes on,
 one worker saves and the others stand by, in case it is lost too or cannot write. Where that takes
-long, each node also saves to its own disk.
+long, each node also saves to its own disk. Of the workers that share a sharded state, the first
+does all this, and its partners only help it to write.
 """
 
 import sys
@@ -22,6 +23,7 @@ from elastic_gpt.run.generations import Replaced
 from elastic_gpt.storage import first_line
 from elastic_gpt.storage.threads import in_background
 from elastic_gpt.worker.local_copy import LocalCopy
+from elastic_gpt.worker.partners import Partners
 from elastic_gpt.worker.replica import Replica
 
 LOCAL_COPY_AFTER_S = 1.0
@@ -29,6 +31,8 @@ _RETRY_S = 1.0
 
 
 class Rescue:
+    _partners: Partners  # once there is something to rescue
+
     def __init__(self, replica: Replica, peers: Peers, signals: Signals) -> None:
         self._replica, self._peers, self._signals = replica, peers, signals
         self._health = replica.recorder.health
@@ -39,9 +43,11 @@ class Rescue:
         replica = self._replica
         is_whole = replica.state.block_updates(deadlines.END_OF_UPDATE_S)
         replica.metrics.close()
-        can_save = is_whole and replica.recorder.term and replica.saver.can_save_alone
-        able = can_save and not self._peers.me.fenced
-        return {"rescue": "able" if able else "unable", "progress": replica.progress}
+        shards = replica.state.layout.shards
+        is_helper = shards is not None and shards.rank > 0
+        able = is_whole and replica.recorder.term and not (is_helper or self._peers.me.fenced)
+        progress = None if is_helper and not is_whole else replica.progress
+        return {"rescue": "able" if able else "unable", "progress": progress}
 
     def run(self, reason: ExitReason) -> ExitReason:
         """Returns the reason, or a failure if the job's last step could not be saved."""
@@ -51,10 +57,33 @@ class Rescue:
                 return reason
             if self._peers.me.fenced:
                 return _not_over(reason) if self._peers.me.orderly else reason
-            return self._relay(reason, LocalCopy(replica.run_id))
+            self._partners = Partners(replica.state, replica.recorder.term, self._peers)
+            local = LocalCopy(replica.run_id, self._peers.me.node_size)
+            helped = self._help(reason, local) if self._partners.is_helper else None
+            return helped or self._relay(reason, local)
         finally:
             replica.recorder.close()
             replica.events.close()
+
+    def _help(self, reason: ExitReason, local: LocalCopy) -> ExitReason | None:
+        """Stay for as long as the first partner does. None if it is lost without a word."""
+        peers, began = self._peers, time.monotonic()
+        places = {"run": self._replica.saver.destination, "local": local.destination}
+        while self._partners.first_is_there(view := peers.view):
+            if _has_successor(view) or time.monotonic() - began > 2 * PATIENCE_S:
+                return reason
+            self._partners.answer(view, places)
+            peers.wait_for_news(view)
+        first = self._partners.first(view)
+        if _is_saved(view) or _has_successor(view):
+            return reason
+        if first is None or first.exit_reason is None or first.rescue == "able":
+            return None
+        if first.fenced:
+            return _not_over(reason)
+        if reason.outcome in ("finished", "stopped"):
+            return ExitReason("failed", f"the last snapshot was not written; {first.name} says why")
+        return reason
 
     def _relay(self, reason: ExitReason, local: LocalCopy) -> ExitReason:
         peers, began = self._peers, time.monotonic()
@@ -69,6 +98,9 @@ class Rescue:
             if _is_saved(view):
                 local.delete()
                 return reason
+            if view.me.rescue == "able" and self._lacks_a_shard(view):
+                peers.update(rescue="unable")
+                continue
             if not self._others_may_go_on(view, time.monotonic() - began):
                 alone_since = alone_since or time.monotonic()
                 if not any(status.rescue == "able" for status in view.heard):
@@ -81,12 +113,16 @@ class Rescue:
                     self._copy_locally(local)
             if attempt and attempt.done() and isinstance(attempt.exception(), Replaced):
                 warn(f"not saving: {attempt.exception()}")
-                peers.update(rescue="unable")
+                peers.update(rescue="unable", fenced=view.me.group.id if view.me.group else "")
                 return _not_over(reason)
             if attempt and view.me.rescue == "able":
                 problem = self._follow(attempt) or problem
             peers.wait_for_news(view, 0.02)
         return self._give_up(_most_telling(reason, peers.view), reason, local, problem)
+
+    def _lacks_a_shard(self, view: View) -> bool:
+        is_lacking = self._partners.is_helper or self._partners.lack_a_shard(view)
+        return is_lacking and not self._replica.saver.is_saved
 
     def _others_may_go_on(self, view: View, waited_s: float) -> bool:
         limit_s = deadlines.SUCCESSOR_S if self._signals.first else REGROUP_S
@@ -105,15 +141,17 @@ class Rescue:
     def _copy_locally(self, local: LocalCopy) -> None:
         replica = self._replica
         assert replica.recorder.term
-        local.start(replica.state, replica.lineage.generation, replica.recorder.term.rank)
+        invite = partial(self._partners.invite, "local")
+        local.start(replica.state, replica.lineage.generation, replica.recorder.term.rank, invite)
 
     def _save(self, reason: ExitReason) -> None:
         replica, deadline = self._replica, time.monotonic() + self._patience_s
         assert replica.recorder.term
+        invite = partial(self._partners.invite, "run")
         while True:
             try:
                 replica.recorder.take_charge()
-                replica.saver.save_now(replica.recorder.term.rank)
+                replica.saver.save_now(replica.recorder.term.rank, invite)
                 break
             except StorageError as error:
                 self._health.note_failed_snapshot()
@@ -151,7 +189,7 @@ class Rescue:
         replica, state = self._replica, self._replica.state
         if replica.saver.is_saved:
             problem = ""
-        elif state.layout.sharded:
+        elif self._lacks_a_shard(self._peers.view):
             problem = "sharded state cannot be saved without all its workers"
         elif state.label is None:
             problem = "this worker stopped in the middle of an update"

@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 
 import pytest
@@ -105,17 +106,43 @@ def test_the_estimate_follows_what_autograd_keeps(bf16, again, changes):
 
 
 @pytest.mark.parametrize(
-    ("preset", "changes", "workers", "fix"),
+    ("preset", "changes", "workers", "nodes", "level", "fix"),
     [
-        ("base", {}, 4, None),
-        ("large", {"batch": 32}, 1, "give --parallel ddp --checkpoint-activations true"),
-        ("xl", {"parallel": "ddp"}, 4, "give --parallel fsdp --checkpoint-activations true"),
-        ("xl", {"parallel": "ddp", "exact": True}, 4, "no form fits"),
+        ("base", {}, 4, 1, "ok", None),
+        (
+            "large",
+            {"batch": 32},
+            1,
+            1,
+            "warn",
+            "give --parallel ddp --checkpoint-activations true$",
+        ),
+        (
+            "xl",
+            {"parallel": "ddp"},
+            4,
+            1,
+            "warn",
+            "give --parallel hsdp --checkpoint-activations t",
+        ),
+        (
+            "xl",
+            {"parallel": "ddp"},
+            4,
+            4,
+            "warn",
+            "give --parallel fsdp --checkpoint-activations t",
+        ),
+        ("xl", {"parallel": "ddp", "exact": True}, 4, 1, "warn", "no form fits"),
+        ("xl", {}, 8, 2, "warn", "give --parallel hsdp .* fits too and loses no step"),
+        ("xl", {"batch": 48}, 8, 4, "warn", r"give --parallel hsdp .* --batch \d+"),
+        ("xl", {}, 4, 4, "ok", None),
     ],
 )
-def test_it_names_the_form_that_fits(preset, changes, workers, fix):
-    finding = memory.check_memory(read_preset(preset, **changes), 50_257, workers, RTX_4090)
-    assert finding.fix.startswith(fix) if fix else finding.level == "ok"
+def test_it_names_the_form_that_fits(preset, changes, workers, nodes, level, fix):
+    finding = memory.check_memory(read_preset(preset, **changes), 50_257, workers, RTX_4090, nodes)
+    assert finding.level == level
+    assert re.match(fix, finding.fix) if fix else finding.fix is None
 
 
 def test_a_second_node_pays_on_a_fast_link_only():

@@ -9,12 +9,9 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 from torch.distributed.elastic.utils import store
 
+from elastic_gpt.deadlines import KILL_AFTER_S
 from elastic_gpt.errors import UserError
-from elastic_gpt.rendezvous.compatibility import (
-    SHUTDOWN_TIMEOUT_VARIABLE,
-    check_torchrun,
-    seconds_before_sigkill,
-)
+from elastic_gpt.rendezvous.compatibility import check_torchrun
 
 
 @pytest.mark.parametrize("backend", ["etcd3", "etcd", "etcd-v2", "c10d"])
@@ -47,23 +44,10 @@ def test_a_change_is_named(monkeypatch, backend, owner, name, value, what):
     check_torchrun("c10d")  # which does not need that part
 
 
-def test_only_an_agent_that_is_ending_takes_the_setting(monkeypatch):
-    def since_2_12(spec, exit_barrier_timeout=300, shutdown_timeout=30): ...
-    def in_2_11(spec, exit_barrier_timeout=300): ...
-
-    monkeypatch.setenv(SHUTDOWN_TIMEOUT_VARIABLE, "300")
-    monkeypatch.setattr(api, "SimpleElasticAgent", since_2_12)
-    assert seconds_before_sigkill(restarting=False) == 300
-    assert seconds_before_sigkill(restarting=False, flag=45) == 45
-    assert seconds_before_sigkill(restarting=True) == 30
-    monkeypatch.setattr(api, "SimpleElasticAgent", in_2_11)
-    assert seconds_before_sigkill(restarting=False) == 30
-
-
 def test_the_installed_agent_restarts_with_the_grace_that_we_expect(monkeypatch):
-    monkeypatch.setenv(SHUTDOWN_TIMEOUT_VARIABLE, "300")
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "300")
     agent, waits = object.__new__(LocalElasticAgent), []
     agent._shutdown_timeout, agent._worker_watchdog, agent._health_check_server = 300, None, None
     agent._pcontext = SimpleNamespace(close=lambda sent, timeout=30: waits.append((sent, timeout)))
     agent._stop_workers(None)
-    assert waits == [(signal.SIGTERM, seconds_before_sigkill(restarting=True))]
+    assert waits == [(signal.SIGTERM, KILL_AFTER_S)]

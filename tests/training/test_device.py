@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from elastic_gpt.config import Config
-from elastic_gpt.distributed.world import World
 from elastic_gpt.errors import UserError
 from elastic_gpt.model.flops import flops_per_token
 from elastic_gpt.run.events import read_events
@@ -102,7 +101,7 @@ def test_on_a_host_the_micro_batch_follows_the_free_memory(story_data, monkeypat
 
     def chosen(megabytes, workers=1):
         monkeypatch.setattr(micro_batch, "available_memory_bytes", lambda: megabytes * 10**6)
-        return micro_batch.choose(state, World(), workers)
+        return micro_batch.choose(state, workers)
 
     assert chosen(200) == pytest.approx(2 * chosen(100), rel=0.01)
     assert chosen(200, workers=2) == chosen(100)

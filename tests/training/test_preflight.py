@@ -7,6 +7,7 @@ import pytest
 
 from elastic_gpt.cli import main
 from elastic_gpt.config import Config
+from elastic_gpt.distributed.worker_env import WorkerEnv
 from elastic_gpt.distributed.world import World
 from elastic_gpt.errors import Error, UserError
 from elastic_gpt.run.folder import Run
@@ -24,7 +25,7 @@ from tests.training_fixtures import InProcess, in_threads, make_data, small
 def admit(out, data, **changes):
     """Check the request and begin a generation, as a lone worker does. Returns its number."""
     config = Config.from_flat(small(steps=9, **changes))
-    task = preflight("job", data, str(out), config, Device.choose(config, 0))
+    task = preflight(WorkerEnv("job", "a"), data, str(out), config, Device.choose(config, 0))
     record = {"job": "job", "launch": "", "members": ["a"], "data": data}
     return cold_start.take_over(task, record | {"options": task.description.options})[0]
 

@@ -142,8 +142,8 @@ def test_a_slow_save_is_warned_of_before_it_ends(story_data, tmp_path, monkeypat
     rig = Rig(story_data, tmp_path)
     write_group, warnings = rig.run.snapshots._write_group, []
 
-    def slowly(folder, kind, tensors):
-        written = write_group(folder, kind, tensors)
+    def slowly(name, kind, tensors):
+        written = write_group(name, kind, tensors)
         warnings.append(capsys.readouterr().err)
         rig.now += 7
         return written

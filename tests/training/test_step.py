@@ -25,6 +25,7 @@ from elastic_gpt.training.evaluation import held_out_windows
 from elastic_gpt.training.parallel.exact import ExactReducer
 from elastic_gpt.training.parallel.replicated import BucketedReducer
 from elastic_gpt.training.schedule import Plan, Progress, Schedule
+from elastic_gpt.training.shares import Shares
 from tests.training_fixtures import InProcess, small
 
 
@@ -108,24 +109,35 @@ def test_a_half_made_update_cannot_be_saved(story_data):
     assert not state.block_updates(timeout_s=0.01)
 
 
-@given(st.integers(1, 60), st.integers(1, 9), st.integers(1, 7))
-def test_micro_batches_cover_the_global_batch_once(sequences, batch, size):
+@given(
+    st.integers(1, 60),
+    st.integers(1, 9),
+    st.lists(st.floats(0.01, 1), min_size=1, max_size=7),
+    st.integers(2, 3),
+)
+def test_micro_batches_cover_the_global_batch_once(sequences, batch, speeds, node_size):
     from elastic_gpt.training.parallel.sharded import ShardedReducer
 
-    def passes(kind, rank, size):
-        reducer = kind.__new__(kind)
-        reducer.world = World(rank, size)
-        return reducer.micro_batches(sequences, batch)
+    def micro_batches(kind, speeds, shards, grain):
+        shares = Shares(len(speeds), sequences, grain, speeds=speeds).of_step()
+        for rank in range(len(speeds) * shards):
+            reducer = kind.__new__(kind)
+            reducer.world = World(rank, len(speeds) * shards)
+            reducer.world.shards = shards
+            yield reducer.micro_batches(shares[rank // shards], batch)
 
-    for kind in (BucketedReducer, ExactReducer, ShardedReducer):
-        shares = [passes(kind, rank, size) for rank in range(size)]
-        together = list(itertools.chain(*shares))
+    for kind, shards, grain in [
+        (BucketedReducer, 1, 1),
+        (ExactReducer, 1, batch),
+        (ShardedReducer, node_size, node_size),
+    ]:
+        by_rank = list(micro_batches(kind, speeds, shards, grain))
+        together = list(itertools.chain(*by_rank))
         assert list(itertools.chain(*together)) == list(range(sequences))
         assert max(map(len, together)) <= batch
         if kind is ExactReducer:
-            assert together == passes(ExactReducer, 0, 1)
-        if kind is ShardedReducer:
-            assert len(set(map(len, shares))) == 1
+            assert [together] == list(micro_batches(kind, [1.0], 1, batch))
+        assert all(len(own) == len(by_rank[r - r % shards]) for r, own in enumerate(by_rank))
 
 
 def at(step, budget, seconds=0.0):

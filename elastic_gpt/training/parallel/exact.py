@@ -13,7 +13,7 @@ from elastic_gpt.errors import Error
 from elastic_gpt.training.device import Device
 from elastic_gpt.training.optimizer import Named
 from elastic_gpt.training.parallel.flat import FlatGradients
-from elastic_gpt.training.parallel.layout import Reducer, split
+from elastic_gpt.training.parallel.layout import Reducer
 
 FIXED_POINT = 2.0**40
 _SLICE = {"cpu": 2**17, "cuda": 2**24}  # elements converted at a time
@@ -31,9 +31,9 @@ class ExactReducer(Reducer):
         self._limit = 2.0**62 / FIXED_POINT / -(-config.global_batch // config.max_micro_batch)
         self._loss_scale = 1.0
 
-    def micro_batches(self, sequences: int, limit: int) -> list[range]:
-        own = split(range(0, sequences, limit), self.world.size)[self.world.rank]
-        return [range(start, min(start + limit, sequences)) for start in own]
+    def micro_batches(self, share: range, limit: int) -> list[range]:
+        """A share begins at a multiple of `limit`."""
+        return [share[start : start + limit] for start in range(0, len(share), limit)]
 
     def begin(self, loss_scale: float) -> None:
         self._loss_scale = loss_scale

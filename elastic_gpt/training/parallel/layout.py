@@ -1,24 +1,30 @@
 """What the state and the step ask of any form of parallelism."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from elastic_gpt.distributed.shard_group import ShardGroup
 from elastic_gpt.distributed.world import World
 from elastic_gpt.model.gpt import GPT
 from elastic_gpt.training.optimizer import Named
+from elastic_gpt.training.parallel.rows import Shape
+from elastic_gpt.training.shares import split
+
+BUCKET_BYTES = 25 * 2**20  # of gradients in one all-reduce
 
 
 class Reducer(ABC):
-    """Divides a step among the workers of one group, and sums their gradients."""
+    """Cuts a replica's share of a step into micro-batches, and sums one group's gradients."""
 
     def __init__(self, world: World) -> None:
         self.world = world
 
-    def micro_batches(self, sequences: int, limit: int) -> list[range]:
-        """This worker's share of so many sequences, in micro-batches of at most `limit`."""
-        share = split(range(sequences), self.world.size)[self.world.rank]
+    def micro_batches(self, share: range, limit: int) -> list[range]:
+        """This worker's, of at most `limit` sequences each."""
         return split(share, -(-len(share) // limit))
 
     @abstractmethod
@@ -37,15 +43,20 @@ class Reducer(ABC):
         return torch.stack(torch._foreach_norm(list(gradients.values()))).norm()
 
     def global_norm(self, local_norms: list[float]) -> float:
-        """The leader's counts for all, since other hardware may round differently."""
-        return local_norms[0]
+        """The leader's replica counts for all, since other hardware may round differently."""
+        return math.hypot(*local_norms[: self.world.shards])
 
     def close(self) -> None:  # noqa: B027
         """Take all hooks off the model."""
 
 
 class Layout(ABC):
-    sharded = False
+    """As it stands, one worker holds the whole state.
+
+    If several share it, they must make the same calls, and `agree` before each pass of the model.
+    """
+
+    shards: ShardGroup | None = None
 
     def __init__(self, model: GPT) -> None:
         self.model = model
@@ -58,16 +69,29 @@ class Layout(ABC):
     def weights(self) -> Named:
         """What this worker holds of each parameter."""
 
-    def local_shard(self, full: Tensor) -> Tensor:
-        """What this worker holds of a tensor in the shape of a parameter."""
-        return full
+    def full_shape(self, name: str) -> torch.Size:
+        """Of a weight, or of an optimizer's tensor such as `exp_avg/NAME`."""
+        return self.shapes[name.rpartition("/")[2]]
 
-    def full_tensor(self, parameter: str, shard: Tensor) -> Tensor:
-        """The inverse of `local_shard`. If the state is sharded, every rank must call it."""
-        return shard
+    def enter(self, group_id: str, world: World) -> None:  # noqa: B027
+        """A new group begins."""
 
+    def agree(self) -> str:
+        """See `ShardGroup.agree`."""
+        return ""
 
-def split(items: range, count: int) -> list[range]:
-    """Consecutive pieces whose lengths differ by one at most. The last are the longer ones, since
-    the leader has chores of its own."""
-    return [items[len(items) * i // count : len(items) * (i + 1) // count] for i in range(count)]
+    def least(self, value: int) -> int:
+        """The smallest of the values of those who share the state."""
+        return value
+
+    def scatter(
+        self, own: Sequence[Tensor], shapes: Sequence[Shape], owners: Sequence[int]
+    ) -> Sequence[Tensor]:
+        """This worker's part of full host tensors that lie with `owners`; see `Rows`."""
+        return own
+
+    def on_full_matrices(
+        self, function: Callable[[Tensor], Tensor], stack: Tensor, shape: Shape
+    ) -> Tensor:
+        """This worker's part of `function`'s result, for a stack of its parts of matrices."""
+        return function(stack)

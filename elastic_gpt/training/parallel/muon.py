@@ -1,23 +1,34 @@
-"""Muon's directions, when the workers compute them together."""
+"""Muon's directions, when no worker can compute them all by itself."""
 
 import torch
 from torch import Tensor
 
 from elastic_gpt.distributed.world import World
 from elastic_gpt.training.optimizer import Named, Optimizer, orthogonalize
+from elastic_gpt.training.parallel.layout import Layout
 
 
-def share_directions(optimizer: Optimizer, gradients: Named, world: World) -> list[Tensor]:
-    """Each direction is computed by one rank and sent to all. It changes no state.
+def directions(
+    optimizer: Optimizer, gradients: Named, layout: Layout, replicas: World | None
+) -> list[Tensor]:
+    """Every rank calls this. It changes no state.
 
-    Matrix products give other bits on other hardware, and the replicas would drift apart.
+    With `replicas`, each direction is computed by one of them and sent to all: matrix products
+    give other bits on other hardware, and the replicas would drift apart.
     """
-    shared, turn = [], 0
+
+    def compute(names: list[str], shape: torch.Size) -> Tensor:
+        return layout.on_full_matrices(orthogonalize, optimizer.look_ahead(names, gradients), shape)
+
+    if replicas is None:
+        return [compute(names, shape) for shape, names in optimizer.matrices.items()]
+    stacks, turn = [], 0
     for shape, names in optimizer.matrices.items():
-        directions = gradients[names[0]].new_zeros(len(names), *shape, dtype=torch.bfloat16)
-        own = slice((world.rank - turn) % world.size, None, world.size)
+        first = gradients[names[0]]
+        stack = first.new_zeros(len(names), *first.shape, dtype=torch.bfloat16)
+        own = slice((replicas.rank - turn) % replicas.size, None, replicas.size)
         turn += len(names)
         if names[own]:
-            directions[own] = orthogonalize(optimizer.look_ahead(names[own], gradients))
-        shared.append(directions)
-    return [world.all_reduce(directions) for directions in shared]
+            stack[own] = compute(names[own], shape)
+        stacks.append(stack)
+    return [replicas.all_reduce(stack) for stack in stacks]

@@ -18,9 +18,8 @@ from elastic_gpt.training.device import Device
 from elastic_gpt.training.optimizer import Named
 from elastic_gpt.training.parallel.exact import ExactReducer
 from elastic_gpt.training.parallel.flat import FlatGradients
-from elastic_gpt.training.parallel.layout import Layout, Reducer
+from elastic_gpt.training.parallel.layout import BUCKET_BYTES, Layout, Reducer
 
-BUCKET_BYTES = 25 * 2**20
 MIN_BUCKETS = 16  # so that a small model overlaps too
 
 

@@ -1,6 +1,12 @@
-"""--parallel fsdp: each worker holds some rows of every tensor, through torch's `fully_shard`."""
+"""Sharded state: each worker holds some rows of every tensor, through torch's `fully_shard`.
 
-import math
+Under `--parallel fsdp` the shards are spread over all workers. Under `hsdp` each node has a full
+set, and the gradients are then summed between the nodes, shard by shard. That second dimension is
+not part of the `DeviceMesh`, which could not change when a node comes or goes.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,26 +19,31 @@ from torch.nn import functional
 
 from elastic_gpt.config import Config
 from elastic_gpt.distributed import nccl
-from elastic_gpt.distributed.world import COLLECTIVE_TIMEOUT, World
+from elastic_gpt.distributed.shard_group import ShardGroup
+from elastic_gpt.distributed.world import COLLECTIVE_TIMEOUT, Wait, World
 from elastic_gpt.model.gpt import GPT
 from elastic_gpt.training.device import Device
 from elastic_gpt.training.optimizer import Named
-from elastic_gpt.training.parallel.layout import Layout, Reducer, split
+from elastic_gpt.training.parallel.layout import BUCKET_BYTES, Layout, Reducer
+from elastic_gpt.training.parallel.rows import Rows, Shape
+from elastic_gpt.training.shares import split
+
+BUCKETS_IN_FLIGHT = 2
 
 
 class Sharded(Layout):
-    sharded = True
+    shards: ShardGroup
 
-    def __init__(
-        self, model: GPT, config: Config, device: Device, world: World, address: str
-    ) -> None:
+    def __init__(self, model: GPT, config: Config, device: Device, shards: ShardGroup) -> None:
         """The model must hold no values yet, so that its memory is not in use while it is whole."""
         super().__init__(model)
-        self._rank, self._size = world.rank, world.size
-        mesh = _open_mesh(world, device, address, config.join_timeout)
+        self.shards, self._device = shards, device
+        self._rows = Rows(shards.rank, shards.size, dist.all_to_all_single)
+        self._wire = torch.bfloat16 if config.reduce_precision == "bf16" else torch.float32
+        mesh = _open_mesh(shards, device)
         policy = MixedPrecisionPolicy(
             param_dtype=None if device.precision == "fp32" else device.dtype,
-            reduce_dtype=torch.bfloat16 if config.reduce_precision == "bf16" else torch.float32,
+            reduce_dtype=self._wire,
             cast_forward_inputs=False,  # the residual stream and the rotation stay in fp32
         )
         if policy.param_dtype and not device.is_gpu:  # a GPU's autocast does this by itself
@@ -49,41 +60,52 @@ class Sharded(Layout):
         self._parameters: dict[str, Any] = dict(model.named_parameters())
 
     def reducer(self, world: World) -> Reducer:
-        return ShardedReducer(world, self._parameters)
+        return ShardedReducer(world, self._parameters, self._wire)
 
     def weights(self) -> Named:
-        with torch.no_grad():
-            return {name: p.to_local().detach() for name, p in self._parameters.items()}
+        return {name: _local(parameter) for name, parameter in self._parameters.items()}
 
-    def local_shard(self, full: Tensor) -> Tensor:
-        rows = self._rows_each(len(full))
-        return full[self._rank * rows : (self._rank + 1) * rows]
+    def enter(self, group_id: str, world: World) -> None:
+        self.shards.enter(group_id, world.check)
+        # After an evaluation the root keeps its full weights, which a catch-up would leave stale.
+        root: Any = self.model
+        root.reshard()
 
-    def full_tensor(self, parameter: str, shard: Tensor) -> Tensor:
-        """Only rank 0 receives it."""
-        shape = self._parameters[parameter].shape
-        padded = shard.new_zeros(self._rows_each(shape[0]), *shape[1:])
-        padded[: len(shard)] = shard
-        if self._rank > 0:
-            dist.gather(padded, dst=0)
-            return shard
-        shards = padded.new_empty(self._size, *padded.shape)
-        dist.gather(padded, list(shards.unbind()), dst=0)
-        return shards.flatten(0, 1)[: shape[0]]
+    def agree(self) -> str:
+        return self.shards.agree()
 
-    def _rows_each(self, rows: int) -> int:
-        return -(-rows // self._size)
+    def least(self, value: int) -> int:
+        values = torch.tensor(value, device=self._device.torch_device)
+        dist.all_reduce(values, dist.ReduceOp.MIN)
+        return int(values)
+
+    def scatter(
+        self, own: Sequence[Tensor], shapes: Sequence[Shape], owners: Sequence[int]
+    ) -> Sequence[Tensor]:
+        self.agree()
+        like = torch.empty(0, device=self._device.torch_device)
+        return [shard.cpu() for shard in self._rows.scatter(own, shapes, owners, like)]
+
+    def on_full_matrices(
+        self, function: Callable[[Tensor], Tensor], stack: Tensor, shape: Shape
+    ) -> Tensor:
+        self.agree()
+        shapes, owners = [shape] * len(stack), [i % self.shards.size for i in range(len(stack))]
+        own = self._rows.gather(stack.unbind(), shapes, owners)
+        results = function(torch.stack(own)).unbind() if own else ()
+        return torch.stack(self._rows.scatter(results, shapes, owners, stack))
 
 
 class ShardedReducer(Reducer):
-    def __init__(self, world: World, parameters: dict[str, Any]) -> None:
+    def __init__(self, world: World, parameters: dict[str, Any], wire: torch.dtype) -> None:
         super().__init__(world)
-        self._parameters = parameters
+        self._parameters, self._wire = parameters, wire
 
-    def micro_batches(self, sequences: int, limit: int) -> list[range]:
-        """Each is a collective, so all workers take equally many. Some may be empty."""
-        shares = split(range(sequences), self.world.size)
-        return split(shares[self.world.rank], -(-max(map(len, shares)) // limit))
+    def micro_batches(self, share: range, limit: int) -> list[range]:
+        """Each is a collective, so a replica's workers take equally many. Some may be empty."""
+        shares = split(share, self.world.shards)
+        own = shares[self.world.rank % self.world.shards]
+        return split(own, -(-max(map(len, shares)) // limit))
 
     def begin(self, loss_scale: float) -> None:
         for parameter in self._parameters.values():
@@ -93,10 +115,51 @@ class ShardedReducer(Reducer):
         loss.backward()  # reduces every time: to accumulate first would need whole gradients
 
     def gradients(self) -> Named:
-        return {name: parameter.grad.to_local() for name, parameter in self._parameters.items()}
+        gradients = {
+            name: torch.zeros_like(_local(p)) if p.grad is None else _local(p.grad)
+            for name, p in self._parameters.items()
+        }
+        if self.world.replicas.size > 1:
+            self._sum_over_replicas(list(gradients.values()))
+        return gradients
 
-    def global_norm(self, local_norms: list[float]) -> float:
-        return math.hypot(*local_norms)
+    def _sum_over_replicas(self, gradients: list[Tensor]) -> None:
+        """After the backward pass, and not during it: an error inside would tear FSDP's state,
+        and two NCCL groups that are at work on one GPU at once can deadlock."""
+        in_flight: deque[tuple[list[Tensor], Tensor, Wait]] = deque()
+
+        def finish() -> None:
+            bucket, flat, wait = in_flight.popleft()
+            wait()
+            for gradient, total in zip(
+                bucket, flat.split([g.numel() for g in bucket]), strict=True
+            ):
+                gradient.copy_(total.view_as(gradient))
+
+        for bucket in _buckets(gradients):
+            if len(in_flight) == BUCKETS_IN_FLIGHT:
+                finish()
+            flat = torch.cat([gradient.flatten() for gradient in bucket]).to(self._wire)
+            in_flight.append((bucket, flat, self.world.replicas.start_all_reduce(flat)))
+        while in_flight:
+            finish()
+
+
+def _buckets(gradients: list[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    size = 0
+    for gradient in gradients:
+        if bucket and size + gradient.nbytes > BUCKET_BYTES:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(gradient)
+        size += gradient.nbytes
+    yield bucket
+
+
+@torch.no_grad()
+def _local(sharded: Any) -> Tensor:
+    return sharded.to_local().detach()
 
 
 def _normalize_in_fp32(norm: nn.LayerNorm, x: Tensor) -> Tensor:
@@ -104,16 +167,16 @@ def _normalize_in_fp32(norm: nn.LayerNorm, x: Tensor) -> Tensor:
     return functional.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
 
 
-def _open_mesh(world: World, device: Device, address: str, timeout_s: float) -> DeviceMesh:
+def _open_mesh(shards: ShardGroup, device: Device) -> DeviceMesh:
     """FSDP needs torch's default group. It lasts as long as the process, like the shards."""
     nccl.keep_errors_from_ending_the_process()
     dist.init_process_group(
         "nccl" if device.is_gpu else "gloo",
-        store=world.open_store(address, timeout_s),
-        rank=world.rank,
-        world_size=world.size,
+        store=shards.store,
+        rank=shards.rank,
+        world_size=shards.size,
         timeout=COLLECTIVE_TIMEOUT,
     )
-    nccl.check_sums(dist.all_reduce, world.rank, world.size, device.torch_device)
+    nccl.check_sums(dist.all_reduce, shards.rank, shards.size, device.torch_device)
     assert dist.group.WORLD is not None
     return DeviceMesh.from_group(dist.group.WORLD, device.torch_device.type)
