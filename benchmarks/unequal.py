@@ -1,0 +1,136 @@
+"""What shares by speed gain on unequal nodes, and what they cost on equal ones. Linux, two cores.
+
+Each of two real nodes has a core. The slow one shares its core with two busy loops, which leaves it
+a third. In one job the fast node trains alone, the slow one joins, and then the fast one is killed.
+"""
+
+import argparse
+import contextlib
+import itertools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import report, rig, set_ups
+from benchmarks.workers import Row, measure
+from elastic_gpt.testbed.etcd import Etcd
+from elastic_gpt.testbed.job import TRAINER, LocalJob, Step, elastic_flags
+from elastic_gpt.training.shares import Shares
+
+SETTLING_STEPS = 12  # after the join; the measurement takes the steps from there up to the 20th
+STEPS = 8
+
+
+@contextlib.contextmanager
+def on_core(index: int) -> Iterator[None]:
+    """For the processes that are started inside."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {sorted(cores)[index]})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def steps_per_s(job: LocalJob, world: int, skipped: int) -> float:
+    """Of the next group with so many workers, after its first steps."""
+    job.wait_for_steps(world, 1)
+    earlier = max(i for i, step in enumerate(job.steps) if step.world != world)
+    job.wait_for(lambda: len(job.steps) > earlier + skipped + STEPS, f"steps on {world} workers")
+    return rate(job.steps[earlier + skipped :][: STEPS + 1])
+
+
+def rate(steps: list[Step]) -> float:
+    return (len(steps) - 1) / (steps[-1].time - steps[0].time)
+
+
+def unequal_nodes(preset: str, data: str, shares: str) -> Row:
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        etcd = stack.enter_context(Etcd(folder / "etcd"))
+        flags = [f"--data={data}", f"--out={folder}/run", f"--config={preset}", "--device=cpu"]
+        flags += ["--steps=1000000", "--log-every=1", "--eval-every=0", f"--shares={shares}"]
+        launch = elastic_flags("etcd3", etcd.endpoint, "1:2")
+        job = stack.enter_context(LocalJob(folder, launch, [*TRAINER, *flags]))
+        with on_core(0):
+            fast = job.add_node(env={"OMP_NUM_THREADS": "1"})
+        job.wait_for_steps(1)
+        with on_core(1):
+            for _ in range(2):
+                hog = subprocess.Popen(
+                    [sys.executable, "-c", "while True: pass"], start_new_session=True
+                )
+                stack.callback(stack.enter_context(hog).kill)
+            job.add_node(env={"OMP_NUM_THREADS": "1"})
+        job.wait_for_steps(2, 1)
+        row = {"fast": rate([step for step in job.steps if step.world == 1][-STEPS - 1 :])}
+        row["both"] = steps_per_s(job, 2, SETTLING_STEPS)
+        fast.kill()
+        row["slow"] = steps_per_s(job, 1, 1)
+        return row | {"ratio": row["both"] / (row["fast"] + row["slow"])}
+
+
+def equal_nodes(preset: str, pairs: int) -> Row:
+    """The two settings take turns, step by step on one state, so that drift meets both alike."""
+    config, device, world = rig.set_up(preset, {})
+    _, stepper = rig.build(config, device, world)
+    shares = {True: stepper.shares, False: Shares(world.size, config.global_batch, 1, False)}
+    seconds: dict[bool, list[float]] = {True: [], False: []}
+    uneven_steps = 0
+    for follows in itertools.islice(itertools.cycle([True, False, False, True]), 2 * pairs + 4):
+        stepper.shares, began = shares[follows], time.perf_counter()
+        stepper.train_step()
+        seconds[follows].append(time.perf_counter() - began)
+        uneven_steps += not stepper.shares.is_even
+    ratios = [b / a for a, b in zip(seconds[True][2:], seconds[False][2:], strict=True)]
+    return {
+        "ratio": sum(seconds[False][2:]) / sum(seconds[True][2:]),
+        "error": statistics.stdev(ratios) / len(ratios) ** 0.5,
+        "uneven_steps": uneven_steps,
+    }
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--config", default="tiny")
+    add("--rounds", type=int, default=3, help="of the unequal nodes")
+    add("--pairs", type=int, default=100, help="of steps on the equal nodes")
+    add("--out", type=Path, default=report.RESULTS)
+    arguments = parser.parse_args(argv)
+    report.print_hardware(found := report.hardware())
+    rounds: dict[str, list[Row]] = {"speed": [], "even": []}
+    with tempfile.TemporaryDirectory() as folder:
+        data = set_ups.prepare_data(Path(folder))
+        for _, shares in itertools.product(range(arguments.rounds), rounds):
+            rounds[shares].append(unequal_nodes(arguments.config, data, shares))
+    report.print_table(
+        "Steps a second, as medians of the rounds",
+        ["--shares", "fast alone", "slow alone", "both", "of their sum", "each round"],
+        [
+            [
+                shares,
+                *(f"{statistics.median(r[k] for r in rows):.2f}" for k in ("fast", "slow", "both")),
+                f"{statistics.median(row['ratio'] for row in rows):.0%}",
+                ", ".join(f"{row['ratio']:.0%}" for row in rows),
+            ]
+            for shares, rows in rounds.items()
+            if rows
+        ],
+    )
+    equal = measure(equal_nodes, 2, preset=arguments.config, pairs=arguments.pairs)
+    print(
+        equal.get("failure")
+        or f"\nEqual workers make {equal['ratio']:.1%} ± {equal['error']:.1%} of the speed of "
+        f"--shares even; {equal['uneven_steps']} of {arguments.pairs} steps were not even."
+    )
+    report.write_json(arguments.out, "unequal", {"hardware": found, **rounds, "equal": equal})
+
+
+if __name__ == "__main__":
+    main()
