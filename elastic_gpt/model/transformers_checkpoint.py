@@ -37,12 +37,13 @@ class TransformersCheckpoint:
         """Without a folder, `name` is a model's on the Hub."""
         self._name, self._folder = name, folder
         self.tokenizer_name = name if folder is None else f"{folder}/tokenizer.json"
-        with self._file("config.json") as path:
-            try:
-                settings = json.loads(path.read_bytes())
-                self.vocab_size = int(settings["vocab_size"])
-            except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-                raise UserError(f"{name}/config.json does not describe a language model") from None
+        settings = self._read_json("config.json")
+        try:
+            self.vocab_size = int(settings["vocab_size"])
+        except (ValueError, KeyError, TypeError, OverflowError):
+            raise self._refusal(
+                "its config.json has no vocab_size, as a language model's does"
+            ) from None
         self.config = to_our_config(settings, name)
         self._architecture = architecture_of(self.config)
 
@@ -113,14 +114,19 @@ class TransformersCheckpoint:
     def _weight_files(self) -> list[str]:
         if self._has(WEIGHTS_FILE) or not self._has(INDEX_FILE):
             return [WEIGHTS_FILE]
-        with self._file(INDEX_FILE) as path:
-            try:
-                names = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
-                if all(re.fullmatch(r"[^/\\\0]+\.safetensors", name) for name in names):
-                    return names
-            except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-                pass
+        index = self._read_json(INDEX_FILE)
+        with contextlib.suppress(KeyError, TypeError, AttributeError):
+            names = sorted(set(index["weight_map"].values()))
+            if all(re.fullmatch(r"[^/\\\0]+\.safetensors", name) for name in names):
+                return names
         raise self._refusal(f"its {INDEX_FILE} does not list safetensors files beside it")
+
+    def _read_json(self, name: str) -> Any:
+        with self._file(name) as path:
+            try:
+                return json.loads(path.read_bytes())
+            except (ValueError, RecursionError, OSError) as error:
+                raise self._refusal(f"its {name} cannot be read as JSON ({error})") from None
 
     def _has(self, name: str) -> bool:
         if self._folder:

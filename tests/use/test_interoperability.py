@@ -103,7 +103,9 @@ def test_transformers(subject, version, request, tmp_path):
     assert found["version"].startswith("4." if path else transformers.__version__)
     assert found["ids"] == subject.ids
     assert error < 1e-4
-    assert found["greedy"] == list(map(subject.trained.tokenizer.decode, subject.greedy))
+    tokenizer = subject.trained.tokenizer  # a random model may write padding, which pipelines hide
+    shown = ([token for token in ids if token != tokenizer.padding] for ids in subject.greedy)
+    assert found["greedy"] == list(map(tokenizer.decode, shown))
 
 
 def test_transformers_js(subject, node_project):

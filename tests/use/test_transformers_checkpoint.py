@@ -162,6 +162,7 @@ def saved(tmp_path_factory):
         ("llama", {"num_key_value_heads": 4}, r"k_proj.weight has the shape \[16, 32\]"),
         ("llama", {"tie_word_embeddings": False}, "lm_head.weight, which its weights lack"),
         ("llama", {"num_hidden_layers": 3}, "layers.2.*which its weights lack"),
+        ("llama", {"vocab_size": None}, "has no vocab_size"),
         ("llama", {"vocab_size": 100}, "100 rows"),
         ("qwen3", {"rope_parameters": {"rope_type": "yarn"}}, 'rope_parameters is "yarn"'),
         ("qwen3", {"use_sliding_window": True}, "use_sliding_window is true"),
