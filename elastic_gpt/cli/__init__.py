@@ -24,7 +24,7 @@ COMMANDS = {
     "fork": "make a new run from a snapshot, for a cooldown or another recipe",
     "sample": "write text with a run's model",
     "eval": "score runs on held-out text",
-    "export": "write a model for transformers or ONNX",
+    "export": "write a model for transformers, ONNX or llama.cpp",
     "drill": "put a local cluster through faults and check the result",
     "demo": "train on two local nodes, kill one and bring it back",
 }
