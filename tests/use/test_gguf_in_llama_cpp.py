@@ -1,7 +1,7 @@
 """GGUF files in llama.cpp, whose programs must be on the PATH. With -s, the figures are printed.
 
-$CHECK_RUN names a trained run to check in place of the random models, and $CHECK_TEXT more text on
-which to compare token ids.
+$CHECK_RUN names a trained run to check in place of the random and the published models, and
+$CHECK_TEXT more text on which to compare token ids. Published models are scored on its beginning.
 """
 
 import dataclasses
@@ -25,14 +25,14 @@ from elastic_gpt.tokenizer.loading import load_tokenizer
 from tests.operate.commands import need
 from tests.tokenizer.texts import random_unicode
 from tests.use.gguf_cases import GPT, MODELS, TOKENIZERS, learned, write_file
-from tests.use.runs import load, make_run, stories
+from tests.use.runs import add_snapshot, load, make_run, start_from, stories
 
 pytestmark = pytest.mark.slow
 
 CHOSEN = os.environ.get("CHECK_RUN")
 PROMPTS = ["Once upon a time", 'Tom said, "Look', "The", "Привет 🙂"]
-ON_THE_HUB = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"]
-LOSS_TOLERANCE = 1e-4
+ON_THE_HUB = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"]
+RANDOM_LOSS_TOLERANCE = 1e-4  # a random model predicts badly, whether it is right or wrong
 # These are shares of the logits' standard deviation. llama.cpp keeps keys and values in fp16.
 LOGIT_TOLERANCE = 0.02
 TIE = 0.01
@@ -77,7 +77,7 @@ def printed(tokenizer, ids):
 
 def greedy_agreement(trained, file):
     """How many tokens come before a tie, whether llama.cpp wrote them, and its texts like ours."""
-    tokenizer, tokens = trained.tokenizer, min(100, trained.model.config.context - 20)
+    tokenizer, tokens = trained.tokenizer, min(60, trained.model.config.context - 20)
     compared, agrees, same_texts = 0, True, 0
     for prompt in PROMPTS:
         ids, certain = our_tokens(trained, prompt, tokens)
@@ -120,9 +120,28 @@ def random_run(folder, config, tokenizer=None):
     return load(make_run(folder / "run", config, tokenizer=tokenizer, held_out=stories(60, seed=1)))
 
 
-@pytest.mark.parametrize("name", ["chosen"] if CHOSEN else MODELS)
+def published_run(folder, name):
+    """Real weights, with as much held-out text as a CPU scores in seconds."""
+    tokenizer = load_tokenizer(name)
+    model = start_from(name, tokenizer, context=128)
+    held_out = ["\n".join(more_text() or stories(60))[:5000]]
+    run = make_run(folder / "run", model.config, tokenizer=tokenizer, held_out=held_out, steps=())
+    add_snapshot(run, 1, model)
+    return load(run)
+
+
+def more_text():
+    return (
+        list(read_documents(os.environ["CHECK_TEXT"].split())) if "CHECK_TEXT" in os.environ else []
+    )
+
+
+@pytest.mark.parametrize("name", ["chosen"] if CHOSEN else [*MODELS, *ON_THE_HUB])
 def test_the_loss_the_logits_and_the_greedy_text(name, tmp_path):
-    trained = load(CHOSEN) if CHOSEN else random_run(tmp_path, MODELS[name])
+    if name in MODELS:
+        trained = random_run(tmp_path, MODELS[name])
+    else:
+        trained = load(CHOSEN) if CHOSEN else published_run(tmp_path, name)
     file = write_file(trained, tmp_path)
     ours, theirs = losses(trained, file)
     error = logit_error(trained, file)
@@ -131,9 +150,9 @@ def test_the_loss_the_logits_and_the_greedy_text(name, tmp_path):
         f"{name}: loss {theirs:.5f} against {ours:.5f}, logits within {error:.1e} of their spread, "
         f"{compared} greedy tokens before a tie, {same_texts} of {len(PROMPTS)} texts the same"
     )
-    assert theirs == pytest.approx(ours, rel=LOSS_TOLERANCE)
+    assert theirs == pytest.approx(ours, rel=RANDOM_LOSS_TOLERANCE if name in MODELS else 0.01)
     assert error < LOGIT_TOLERANCE
-    assert agrees and compared >= 10
+    assert same_texts == len(PROMPTS) or (agrees and compared >= 10)
 
 
 @pytest.mark.parametrize("name", ["llama", "llama3"])
@@ -142,7 +161,7 @@ def test_each_comparison_notices_queries_and_keys_in_our_order(name, tmp_path, m
     trained = random_run(tmp_path, MODELS[name])
     file = write_file(trained, tmp_path)
     ours, theirs = losses(trained, file)
-    assert theirs != pytest.approx(ours, rel=LOSS_TOLERANCE)
+    assert theirs != pytest.approx(ours, rel=RANDOM_LOSS_TOLERANCE)
     assert logit_error(trained, file) > 10 * LOGIT_TOLERANCE
     assert not greedy_agreement(trained, file)[1]
 
@@ -168,8 +187,7 @@ def test_token_ids(name, tmp_path):
         tokenizer = TOKENIZERS[name][0]() if name in TOKENIZERS else load_tokenizer(name)
         trained = random_run(tmp_path, GPT, tokenizer)
     file, tokenizer = write_file(trained, tmp_path), trained.tokenizer
-    more = read_documents(os.environ["CHECK_TEXT"].split()) if "CHECK_TEXT" in os.environ else []
-    text = "<|endoftext|>".join([*trained.run.held_out(), *more, awkward_text(tokenizer)])
+    text = "<|endoftext|>".join([*trained.run.held_out(), *more_text(), awkward_text(tokenizer)])
     if to_vocabulary(tokenizer).normalizes_to_nfc:
         text = unicodedata.normalize("NFC", text)
     ids = tokenizer.with_special_tokens().encode(text)

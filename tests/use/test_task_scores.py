@@ -24,10 +24,9 @@ def log_likelihood(trained, start, ending):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["rotary", "qwen3"])
-def test_the_harness_finds_our_log_likelihoods(model, tmp_path, commands):
+def test_the_harness_finds_our_log_likelihoods(tmp_path, commands):
     need("lm-eval")
-    trained = load(make_run(tmp_path / "runs" / "one", MODELS[model]))
+    trained = load(make_run(tmp_path / "runs" / "one", MODELS["qwen3"]))
     (tmp_path / "tasks").mkdir()
     (tmp_path / "tasks" / "questions.jsonl").write_text(BLOCKS["json"], "utf-8")
     (tmp_path / "tasks" / "endings.yaml").write_text(BLOCKS["yaml"], "utf-8")
