@@ -20,6 +20,12 @@ _ELSEWHERE = {
     "model.width": "n_embd d_model dim hidden_size embed_dim",
     "model.context": "block_size seq_len seq_length sequence_length max_seq_len max_seq_length "
     "context_length n_ctx n_positions max_position_embeddings",
+    "model.kv_heads": "num_key_value_heads n_kv_heads",
+    "model.head_width": "head_dim",
+    "model.mlp_width": "intermediate_size n_inner",
+    "model.tied": "tie_word_embeddings",
+    "model.rotary_base": "rope_theta",
+    "model.norm_epsilon": "rms_norm_eps",
     "model.activation": "hidden_act activation_function",
     "optimizer.name": "optim optimizer_type",
     "optimizer.lr": "learning_rate max_lr peak_lr",

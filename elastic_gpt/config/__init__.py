@@ -72,7 +72,7 @@ class Config:
     )
     seed: int = option(0, "decides the first weights, the order and dropout", least=0, below=2**63)
     init_from: str | None = option(
-        None, "start from a run, an export or a Hugging Face GPT-2", per_node="always"
+        None, "start from a run, an export or a Hugging Face model", per_node="always"
     )
 
     device: Literal["auto", "cpu", "cuda", "mps"] = option(

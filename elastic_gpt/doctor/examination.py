@@ -85,8 +85,7 @@ class Examination:
 
     def _links(self) -> Iterator[Finding]:
         plan = make_plan(self._cluster, self._config, self._out)
-        parameters = memory.count_parameters(self._config.model, self._vocab_size)
-        return links.check_links(plan, self._config, self._out, parameters, self._timeout_s)
+        return links.check_links(plan, self._config, self._out, self._vocab_size, self._timeout_s)
 
 
 def within(timeout_s: float, name: str, check: Check) -> Iterator[Finding]:

@@ -15,6 +15,7 @@ import psutil
 from elastic_gpt.config import Config
 from elastic_gpt.doctor.finding import Finding
 from elastic_gpt.launch.plan import LaunchPlan, in_our_words
+from elastic_gpt.model.flops import flops_per_token
 
 Report = dict[str, Any]  # see probe.py
 
@@ -24,7 +25,7 @@ _PROBE = "elastic_gpt.doctor.probe"
 
 
 def check_links(
-    plan: LaunchPlan, config: Config, out: str, parameters: int, timeout_s: float
+    plan: LaunchPlan, config: Config, out: str, vocab_size: int, timeout_s: float
 ) -> Iterator[Finding]:
     report, output = _run_probe(plan, config, out, timeout_s)
     nodes = plan.cluster.max_nodes
@@ -41,7 +42,7 @@ def check_links(
         speed = f"{report['bytes_per_s'] / 1e6:,.0f} MB/s"
         yield Finding("ok", "all-reduce", f"the sums are right; {speed} over {report['backend']}")
         if nodes > 1:
-            yield judge_link(config, parameters, nodes, report)
+            yield judge_link(config, vocab_size, nodes, report)
     elif "right" in report:
         fix = "a GPU or a link corrupts data; try NCCL_P2P_DISABLE=1, or other machines"
         yield Finding("fail", "all-reduce", "the sums are wrong", fix)
@@ -62,12 +63,10 @@ def compare_versions(cards: list[Report]) -> Finding:
     return Finding("ok", "versions", "the same on all nodes")
 
 
-def judge_link(config: Config, parameters: int, nodes: int, report: Report) -> Finding:
+def judge_link(config: Config, vocab_size: int, nodes: int, report: Report) -> Finding:
     """Compare a step on one node with a step on all, with no credit for overlap."""
-    model, workers = config.model, len(report["cards"])
-    work = config.tokens_per_step * (
-        6 * parameters + 6 * model.layers * model.width * model.context
-    )
+    workers, parameters = len(report["cards"]), config.model.parameter_count(vocab_size)
+    work = config.tokens_per_step * flops_per_token(config.model, vocab_size)
     computing_s = work / (UTILIZATION * report["flops"] * workers)  # the slowest worker's pace
     traffic = parameters * (8 if config.exact else 2 if config.reduce_precision == "bf16" else 4)
     if config.parallel == "fsdp":  # each pass gathers twice and scatters once: half a sum each

@@ -1,5 +1,6 @@
 """A worker's peak memory, estimated from the model's shapes, and the form of training that fits."""
 
+import bisect
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,15 +22,11 @@ class Room:
     bf16: bool  # or fp16, which takes as much room
 
 
-def count_parameters(model: ModelConfig, vocab_size: int) -> int:
-    return model.parameter_count(vocab_size)
-
-
 def snapshot_bytes(config: Config, vocab_size: int) -> int:
     """The weights and the optimizer's moments, in fp32. Muon keeps one moment, AdamW two."""
     model = config.model
     matrices = model.matrix_parameters if config.optimizer.name == "muon" else 0
-    return 4 * (3 * count_parameters(model, vocab_size) - matrices)
+    return 4 * (3 * model.parameter_count(vocab_size) - matrices)
 
 
 def activation_bytes(config: Config, sequences: int, bf16: bool) -> int:
@@ -45,7 +42,7 @@ def estimate_bytes(
     config: Config, vocab_size: int, workers: int, room: Room, nodes: int = 1
 ) -> int:
     """`workers` are those of all the nodes."""
-    model, parameters = config.model, count_parameters(config.model, vocab_size)
+    model, parameters = config.model, config.model.parameter_count(vocab_size)
     state = snapshot_bytes(config, vocab_size) + 4 * parameters  # and the gradients
     if not room.is_gpu:
         state += snapshot_bytes(config, vocab_size)  # the copy that is saved in the background
@@ -70,11 +67,17 @@ def check_memory(
     def need(form: Config) -> int:
         return estimate_bytes(form, vocab_size, workers, room, nodes)
 
+    if config.batch == "auto":  # as the trainer would settle it
+        sizes = range(1, -(-config.global_batch // workers) + 1)
+        largest = bisect.bisect(
+            sizes, room.size_bytes, key=lambda size: need(dataclasses.replace(config, batch=size))
+        )
+        config = dataclasses.replace(config, batch=max(1, largest))
     forms = _forms(config, workers, nodes)
     lines = [
         f"an estimate, not a measurement: {gib(need(config))} of {gib(room.size_bytes)} for each "
         f"{'GPU' if room.is_gpu else 'CPU worker'}",
-        f"({count_parameters(config.model, vocab_size):,} parameters at vocabulary {vocab_size:,}, "
+        f"({config.model.parameter_count(vocab_size):,} parameters at vocabulary {vocab_size:,}, "
         f"--batch {config.max_micro_batch}, {workers} worker{'s' * (workers > 1)})",
     ]
     for name, form in forms.items():

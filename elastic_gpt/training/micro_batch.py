@@ -136,5 +136,5 @@ def _bytes_per_sequence(state: State) -> float:
     config = state.config
     with torch.compiler.set_stance("force_eager") if config.compile else contextlib.nullcontext():
         kept = kept_bytes(2) - kept_bytes(1)
-    # One block's activations exist even if they are recomputed.
-    return BACKWARD_FACTOR * (kept + 20 * 4 * config.model.context * config.model.width)
+    # One block's activations exist even if they are recomputed: about 28 values a channel.
+    return BACKWARD_FACTOR * (kept + 28 * 4 * config.model.context * config.model.width)

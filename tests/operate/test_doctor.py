@@ -137,6 +137,8 @@ def test_the_estimate_follows_what_autograd_keeps(bf16, again, changes):
         ("xl", {}, 8, 2, "warn", "give --parallel hsdp .* fits too and loses no step"),
         ("xl", {"batch": 48}, 8, 4, "warn", r"give --parallel hsdp .* --batch \d+"),
         ("xl", {}, 4, 4, "ok", None),
+        ("large", {"batch": "auto"}, 1, 1, "ok", None),
+        ("xl", {"parallel": "ddp", "batch": "auto"}, 4, 1, "warn", "give --parallel hsdp [^0-9]*$"),
     ],
 )
 def test_it_names_the_form_that_fits(preset, changes, workers, nodes, level, fix):
@@ -148,7 +150,7 @@ def test_it_names_the_form_that_fits(preset, changes, workers, nodes, level, fix
 def test_a_second_node_pays_on_a_fast_link_only():
     def level(megabits):
         report = {"cards": [{}, {}], "flops": 160e12, "bytes_per_s": megabits * 1e6 / 8}
-        return links.judge_link(read_preset("base"), 91_347_456, 2, report).level
+        return links.judge_link(read_preset("base"), 8192, 2, report).level
 
     assert [level(1_000), level(25_000)] == ["warn", "ok"]
 

@@ -9,7 +9,8 @@ _ALIGNMENT = 64  # elements; vectorised kernels want each gradient to start on a
 
 class FlatGradients:
     def __init__(self, model: GPT, device: torch.device) -> None:
-        self.parameters = dict(reversed(list(model.named_parameters())))
+        backwards = reversed(list(model.named_parameters()))
+        self.parameters = dict(sorted(backwards, key=lambda named: named[0] != "head"))
         self.spans = {}
         end = 0
         for name, parameter in self.parameters.items():
