@@ -28,6 +28,11 @@ class Pace:
         """`nodes` has the node of each rank."""
         self._shares, self._ranks, self._config = shares, nodes, config
         self._nodes = nodes[:: len(nodes) // len(shares.of_step())]  # by replica
+        self._names = [  # a node's own workers may differ too
+            f"worker {index - self._nodes.index(node)} of " * (self._nodes.count(node) > 1)
+            + f"node {node}"
+            for index, node in enumerate(self._nodes)
+        ]
         self._metrics, self._join = metrics, join
         self._said: dict[str, float] | None = None  # None stands for even shares
         self._samples = 0
@@ -51,19 +56,22 @@ class Pace:
             unknown = dict.fromkeys(("tokens_per_s", "waiting"))
             shares = Counter(self._ranks).items()
             return [{"node": node, "share": n / len(self._ranks)} | unknown for node, n in shares]
-        speeds, waiting = self._sum(self._shares.speeds()), self._sum(self._shares.waiting())
+        measured = zip(self._shares.speeds(), self._shares.of_step(), strict=True)
+        speeds = self._sum([speed * bool(share) for speed, share in measured])
+        waiting, counts = self._sum(self._shares.waiting()), Counter(self._nodes)
         return [
             {
                 "node": node,
-                "tokens_per_s": speeds[node] * self._config.model.context,
+                "tokens_per_s": speeds[node] * self._config.model.context or None,
                 "share": share,
-                "waiting": waiting[node] / self._nodes.count(node),
+                "waiting": waiting[node] / counts[node],
             }
             for node, share in self._sum(self._parts()).items()
         ]
 
     def _tell_of_new_shares(self) -> None:
-        now, before = None if self._shares.is_even else self._by_replica(), self._said
+        parts = dict(zip(self._names, self._parts(), strict=True))
+        now, before = None if self._shares.is_even else parts, self._said
         if now and before:
             if max(abs(now[name] - before[name]) for name in now) < WORTH_SAYING:
                 return
@@ -95,16 +103,6 @@ class Pace:
             f"the group makes {tokens_per_s:,.0f} tokens/s with {names}, and made "
             f"{join.tokens_per_s_before:,.0f} without. {cause}: {', or '.join(remedies)}"
         )
-
-    def _by_replica(self) -> dict[str, float]:
-        """A node's own workers may differ too, so they are told apart where it has several."""
-        names = (
-            f"node {node}"
-            if self._nodes.count(node) == 1
-            else f"worker {index - self._nodes.index(node)} of node {node}"
-            for index, node in enumerate(self._nodes)
-        )
-        return dict(zip(names, self._parts(), strict=True))
 
     def _parts(self) -> list[float]:
         return [len(share) / self._config.global_batch for share in self._shares.of_step()]

@@ -9,7 +9,7 @@ import itertools
 import statistics
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 SAMPLE_S = 0.5  # shorter steps are measured together, so that a hiccup cannot look lasting
 FEW, MANY = 6, 60
@@ -26,6 +26,7 @@ class Sample:
     steps: int
     seconds: float
     busy_s: list[float]  # by replica
+    speeds: list[float] = field(default_factory=list)
 
 
 class Shares:
@@ -39,14 +40,13 @@ class Shares:
     ) -> None:
         """Sequences move `grain` at a time. `speeds` are what an earlier group has measured."""
         self._global_batch, self._grain, self._follows_speed = global_batch, grain, follows_speed
-        self._even = self._counts = even_counts(self._pieces(global_batch), replicas)
+        self._even = even_counts(self._pieces(global_batch), replicas)
         self._speeds = _guess_unknown(speeds or [None] * replicas)
         self._samples: deque[Sample] = deque(maxlen=MANY)
         self._open: Sample | None = None
-        self.samples_since_change = 0
-        fastest = self._fastest(self._speeds)
-        if follows_speed and self._gain(self._even, fastest, self._speeds) >= TO_LEAVE_EVEN[MANY]:
-            self._counts = fastest
+        self._adopt(self._even)
+        if follows_speed and self.possible_gain() >= TO_LEAVE_EVEN[MANY]:
+            self._adopt(self._fastest(self._speeds))
 
     @property
     def is_even(self) -> bool:
@@ -54,7 +54,7 @@ class Shares:
 
     def of_step(self) -> list[range]:
         """By replica, its sequences of the global batch."""
-        return self._ranges(self._counts, self._global_batch)
+        return self._of_step
 
     def divide(self, sequences: int) -> list[range]:
         """The same for other work, such as an evaluation."""
@@ -69,13 +69,12 @@ class Shares:
         self._open = sample = Sample(sample.steps + 1, sample.seconds + seconds, busy_s)
         if sample.seconds < SAMPLE_S:
             return False
-        self._open = None
+        self._open, sample.speeds = None, self._speeds_in(sample)
         self._samples.append(sample)
         self.samples_since_change += 1
         self._speeds = self._median_speeds(self._latest(FEW))
         if self._follows_speed and (counts := self._better()):
-            self._counts, self.samples_since_change = counts, 0
-            self._samples.clear()  # a replica's speed depends a little on its share
+            self._adopt(counts)
         return True
 
     def speeds(self) -> list[float]:
@@ -94,6 +93,11 @@ class Shares:
         """How many times faster the computation would be with shares by speed."""
         return self._gain(self._counts, self._fastest(self._speeds), self._speeds)
 
+    def _adopt(self, counts: list[int]) -> None:
+        self._counts, self._of_step = counts, self._ranges(counts, self._global_batch)
+        self.samples_since_change = 0
+        self._samples.clear()  # a replica's speed depends a little on its share
+
     def _better(self) -> list[int] | None:
         for count, needed in (TO_LEAVE_EVEN if self.is_even else TO_ADJUST).items():
             if len(samples := self._latest(count)) < count:
@@ -102,7 +106,9 @@ class Shares:
             fastest = self._fastest(speeds)
             if not self.is_even and self._gain(self._even, fastest, speeds) < AS_GOOD_AS_EVEN:
                 return self._even
-            gains = (self._gain(self._counts, fastest, self._speeds_in(s)) for s in samples)
+            if self._gain(self._counts, fastest, speeds) < needed:
+                continue
+            gains = (self._gain(self._counts, fastest, sample.speeds) for sample in samples)
             if sum(gain >= needed for gain in gains) >= NEARLY_ALL * count:
                 return fastest
         return self._trying_the_idle()
@@ -130,7 +136,7 @@ class Shares:
         )
 
     def _median_speeds(self, samples: list[Sample]) -> list[float]:
-        return [statistics.median(own) for own in zip(*map(self._speeds_in, samples), strict=True)]
+        return [statistics.median(own) for own in zip(*(s.speeds for s in samples), strict=True)]
 
     def _fastest(self, speeds: list[float]) -> list[int]:
         return apportion(sum(self._even), speeds)

@@ -32,7 +32,7 @@ def test_whole_micro_batches_move_to_the_faster_node_and_the_hash_stays(make_job
     assert main(["status", job.out]) == 0
     shown = capsys.readouterr().out
     assert re.search(r"^node +tokens/s +share +waiting$", shown, re.MULTILINE), shown
-    assert re.search(rf"^{other.name}-\w+ +\d+ +(0|25)% +\d+%$", shown, re.MULTILINE), shown
+    assert re.search(rf"^{other.name}-\w+ +(\d+ +25|- +0)% +\d+%$", shown, re.MULTILINE), shown
     job.end_undisturbed(world=2)
 
 
