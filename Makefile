@@ -12,7 +12,7 @@ DEVICE := cuda
 REPORT := results/gpu-check.md
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: install demo test test-slow lint wheel-check fuzz gpu-wheels gpu-check
+.PHONY: install demo test test-slow lint wheel-check lower-bounds fuzz gpu-wheels gpu-check
 
 install: $(READY)
 
@@ -41,6 +41,10 @@ lint: $(READY)
 
 wheel-check: $(READY)
 	sh scripts/check-wheel.sh $(VENV)/bin/python
+
+# KEEP_TORCH=1 takes the torch of $(PYTHON), which must be no venv, in place of the lowest.
+lower-bounds:
+	$(PYTHON) -m scripts.lower_bounds $(if $(KEEP_TORCH),--keep-torch)
 
 fuzz:
 	$(MAKE) -C ext fuzz
