@@ -185,7 +185,8 @@ class _Builder:
         """Add a node. An input that is not a name is a constant, of int64 or fp32."""
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
         name = name or f"{kind}_{len(self._nodes)}"
-        self._nodes.append(helper.make_node(kind, names, [name], **attributes))
+        # The node needs a name too: ONNX Runtime 1.20 fails as it fuses nodes that have none.
+        self._nodes.append(helper.make_node(kind, names, [name], name, **attributes))
         return name
 
     def _constant(self, value: object) -> str:
