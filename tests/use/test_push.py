@@ -38,6 +38,10 @@ def stand_in(hub):
         hub.branches.setdefault(branch, dict(hub.branches["main"]))
         return {}
 
+    @app.get(f"{MODEL}/revision/<path:branch>")  # huggingface_hub 0.34 asks whether it has Xet
+    def describe(branch):
+        return {"id": "someone/fables", "xetEnabled": False}
+
     @app.get(f"{MODEL}/tree/<path:branch>")
     def tree(branch):
         return [{"type": "file", "path": p, "size": 1, "oid": "0"} for p in hub.branches[branch]]
