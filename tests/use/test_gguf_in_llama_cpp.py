@@ -76,7 +76,7 @@ def printed(tokenizer, ids):
 
 
 def greedy_agreement(trained, file):
-    """How many tokens come before a tie, whether llama.cpp wrote them, and its texts like ours."""
+    """Tokens before a tie, whether llama.cpp wrote them, and whole texts that are the same."""
     tokenizer, tokens = trained.tokenizer, min(60, trained.model.config.context - 20)
     compared, agrees, same_texts = 0, True, 0
     for prompt in PROMPTS:
@@ -89,7 +89,7 @@ def greedy_agreement(trained, file):
 
 
 def losses(trained, file):
-    """Ours and theirs on the held-out text, over the second half of each window as it counts."""
+    """Ours and theirs on the held-out text. llama.cpp scores the second half of each window."""
     text, context = "\n".join(trained.run.held_out()).strip(), trained.model.config.context
     file.with_name("text").write_bytes(text.encode())
     flags = ["-f", file.with_name("text"), "-c", context, "-b", context]
@@ -131,9 +131,8 @@ def published_run(folder, name):
 
 
 def more_text():
-    return (
-        list(read_documents(os.environ["CHECK_TEXT"].split())) if "CHECK_TEXT" in os.environ else []
-    )
+    files = os.environ.get("CHECK_TEXT", "").split()
+    return list(read_documents(files)) if files else []
 
 
 @pytest.mark.parametrize("name", ["chosen"] if CHOSEN else [*MODELS, *ON_THE_HUB])
