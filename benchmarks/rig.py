@@ -25,6 +25,7 @@ from elastic_gpt.run.folder import Run
 from elastic_gpt.training.batches import TokenSource, Window
 from elastic_gpt.training.device import Device
 from elastic_gpt.training.parallel import lay_out
+from elastic_gpt.training.parallel.layout import Reducer
 from elastic_gpt.training.restore import load_snapshot, load_weights
 from elastic_gpt.training.schedule import Schedule
 from elastic_gpt.training.state import State
@@ -91,24 +92,33 @@ def build(
     tokens: TokenSource | None = None,
     vocab_size: int = VOCAB_SIZE,
 ) -> tuple[State, Stepper]:
+    state = build_state(config, device, world, vocab_size)
+    return state, build_stepper(state, state.layout.reducer(world), tokens)
+
+
+def build_state(
+    config: Config, device: Device, world: World, vocab_size: int = VOCAB_SIZE
+) -> State:
     model = GPT(config.model, vocab_size)
     if config.budget is None:
         config = dataclasses.replace(config, steps=10**6)
     shards = ShardGroup.of_world(world, os.environ["MASTER_ADDR"]) if world.shards > 1 else None
-    state = State(layout := lay_out(model, config, device, shards), config, device)
+    state = State(lay_out(model, config, device, shards), config, device)
     load_weights(state, world, initial_weights(model, config.seed))
     with state.changing(state.progress, "the first weights"):
-        pass
-    settings = StepSettings(config.max_micro_batch, scales_loss=device.precision == "fp16")
-    timer = StallTimer(config.stall_timeout)
-    source = tokens or RandomTokens()
+        return state
+
+
+def build_stepper(state: State, reducer: Reducer, tokens: TokenSource | None = None) -> Stepper:
+    config, source = state.config, tokens or RandomTokens()
+    settings = StepSettings(config.max_micro_batch, scales_loss=state.device.precision == "fp16")
     order = WindowOrder(len(source), config.model.context, config.seed)
 
     def locate(position: int) -> Window:
         return source, order.start(position)
 
-    schedule = Schedule(config, order.windows)
-    return state, Stepper(state, layout.reducer(world), locate, schedule, timer, settings)
+    schedule, timer = Schedule(config, order.windows), StallTimer(config.stall_timeout)
+    return Stepper(state, reducer, locate, schedule, timer, settings)
 
 
 def time_steps(step: Callable[[], object], world: World, device: Device, seconds: float) -> Row:

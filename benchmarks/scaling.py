@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import bandwidth, report, rig
+from benchmarks import bandwidth, report, rig, turns
 from benchmarks.prediction import predict, print_reference
 from benchmarks.workers import Placement, Row, measure, on_test_hosts
 from elastic_gpt.cli.training_flags import read_preset
@@ -26,10 +26,15 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--config", default="base" if gpus else "tiny")
-    add("--workers", type=int, nargs="+", help="default: 1, 2 and 4, and all across nodes")
+    add(
+        "--workers",
+        type=int,
+        nargs="+",
+        help="default: 1, 2 and 4, as far as they fit, and all across nodes",
+    )
     add("--batches", type=int, nargs="+", default=[48, 96], help="sequences for each worker")
     add("--compile", action=argparse.BooleanOptionalAction, default=bool(gpus))
-    add("--seconds", type=float, default=5, help="of timed steps in each row")
+    add("--seconds", type=float, default=5, help="of real steps in each row, at least")
     add("--timeout", type=float, default=600, help="seconds after which a row has hung")
     add("--price", type=float, help="dollars for a GPU and hour")
     add("--link", metavar="RATE", help="put each worker on a test host behind, say, 100mbit")
@@ -43,7 +48,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error("--nnodes needs --master-addr, and cannot be combined with --link")
     if arguments.link and gpus:
         parser.error("NCCL would bypass --link; hide the GPUs with CUDA_VISIBLE_DEVICES=")
-    arguments.per_node = gpus or (1 if arguments.nnodes > 1 else max(arguments.workers or [4]))
+    arguments.per_node = gpus or (
+        1 if arguments.nnodes > 1 else max(arguments.workers or [min(4, available_cores())])
+    )
     most = arguments.per_node * arguments.nnodes
     wanted = arguments.workers or [2, 4, *[most] * (arguments.nnodes > 1)]
     # Largest first, so that a node has finished for good once a row needs it no more.
@@ -85,7 +92,7 @@ def collect(arguments: argparse.Namespace, gradient_bytes: int) -> tuple[list[Ro
                     "compile": arguments.compile,
                 }
                 row = run(
-                    rig.our_speed,
+                    turns.paired_speed,
                     workers,
                     preset=arguments.config,
                     options=options,
@@ -100,23 +107,18 @@ def collect(arguments: argparse.Namespace, gradient_bytes: int) -> tuple[list[Ro
 def relate(
     links: list[Row], speeds: list[Row], context: int, gradient_bytes: int, price: float | None
 ) -> None:
-    """Add to each row of speeds what follows from the other rows."""
+    """Add to each row of speeds what follows from the bandwidth and the price."""
     good = [row for row in speeds if "failure" not in row]
-    alone = {row["batch"]: row["tokens_per_s"] for row in good if row["workers"] == 1}
     bus = {
         row["workers"]: row["bus_bytes_per_s"]
         for row in links
         if (row.get("collective"), row.get("bytes")) == ("all_reduce", gradient_bytes)
     }
     for row in good:
-        workers, one = row["workers"], alone.get(row["batch"])
-        row["waiting"] = max(0.0, 1 - row.get("compute_s", row["step_s"]) / row["step_s"])
-        if one:
-            row["efficiency"] = row["tokens_per_s"] / (workers * one)
-        if one and workers in bus:
-            row["predicted"] = predict(
-                workers, row["batch"] * context, one, gradient_bytes, bus[workers]
-            )
+        workers, tokens = row["workers"], row["batch"] * context
+        if workers in bus:
+            one = tokens / row["alone_s"]
+            row["predicted"] = predict(workers, tokens, one, gradient_bytes, bus[workers])
         if price:
             row["tokens_per_dollar"] = row["tokens_per_s"] * 3600 / (price * workers)
 
@@ -139,11 +141,11 @@ def print_tables(links: list[Row], speeds: list[Row], kind: str, priced: bool) -
         ["workers", "collective", "bytes", "ms", "algorithm GB/s", "bus GB/s"],
         [[row["workers"], *cells(row, formats, seconds=1e3, **rates)] for row in links],
     )
-    formats = {"tokens_per_s": ",.0f", "spread": ".0%", "predicted": ",.0f", "efficiency": ".0%"}
-    formats |= {"waiting": ".0%", "peak_bytes": ".2f"} | (
+    formats = {"tokens_per_s": ",.0f", "predicted": ",.0f", "efficiency": ".1%", "error": ".1%"}
+    formats |= {"waiting": ".1%", "peak_bytes": ".2f"} | (
         {"tokens_per_dollar": ",.0f"} if priced else {}
     )
-    header = ["tokens/s", "spread", "predicted", "efficiency", "waiting", "peak GB"]
+    header = ["tokens/s", "predicted", "efficiency", "its error", "waiting", "peak GB"]
     report.print_table(
         f"Training ({kind})"
         + "; * has more workers than cores" * any(r["crowded"] for r in speeds),
