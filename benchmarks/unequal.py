@@ -37,24 +37,25 @@ def on_core(index: int) -> Iterator[None]:
         os.sched_setaffinity(0, cores)
 
 
-def steps_per_s(job: LocalJob, world: int, skipped: int) -> float:
+def steps_per_s(job: LocalJob, world: int, skipped: int, count: int) -> float:
     """Of the next group with so many workers, after its first steps."""
     job.wait_for_steps(world, 1)
     earlier = max(i for i, step in enumerate(job.steps) if step.world != world)
-    job.wait_for(lambda: len(job.steps) > earlier + skipped + STEPS, f"steps on {world} workers")
-    return rate(job.steps[earlier + skipped :][: STEPS + 1])
+    job.wait_for(lambda: len(job.steps) > earlier + skipped + count, f"steps on {world} workers")
+    return rate(job.steps[earlier + skipped :][: count + 1])
 
 
 def rate(steps: list[Step]) -> float:
     return (len(steps) - 1) / (steps[-1].time - steps[0].time)
 
 
-def unequal_nodes(preset: str, data: str, shares: str) -> Row:
+def unequal_nodes(preset: str, global_batch: int, data: str, shares: str) -> Row:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         etcd = stack.enter_context(Etcd(folder / "etcd"))
         flags = [f"--data={data}", f"--out={folder}/run", f"--config={preset}", "--device=cpu"]
         flags += ["--steps=1000000", "--log-every=1", "--eval-every=0", f"--shares={shares}"]
+        flags += [f"--global-batch={global_batch}"]
         launch = elastic_flags("etcd3", etcd.endpoint, "1:2")
         job = stack.enter_context(LocalJob(folder, launch, [*TRAINER, *flags]))
         with on_core(0):
@@ -69,9 +70,9 @@ def unequal_nodes(preset: str, data: str, shares: str) -> Row:
             job.add_node(env={"OMP_NUM_THREADS": "1"})
         job.wait_for_steps(2, 1)
         row = {"fast": rate([step for step in job.steps if step.world == 1][-STEPS - 1 :])}
-        row["both"] = steps_per_s(job, 2, SETTLING_STEPS)
+        row["both"] = steps_per_s(job, 2, SETTLING_STEPS, STEPS)
         fast.kill()
-        row["slow"] = steps_per_s(job, 1, 1)
+        row["slow"] = steps_per_s(job, 1, 1, STEPS // 2)
         return row | {"ratio": row["both"] / (row["fast"] + row["slow"])}
 
 
@@ -99,16 +100,20 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--config", default="tiny")
+    add("--global-batch", type=int, default=16, help="of the unequal nodes")
+    add("--shares", nargs="+", choices=["speed", "even"], default=["speed", "even"])
     add("--rounds", type=int, default=3, help="of the unequal nodes")
-    add("--pairs", type=int, default=100, help="of steps on the equal nodes")
+    add("--pairs", type=int, default=100, help="of steps on the equal nodes; 0 for none")
     add("--out", type=Path, default=report.RESULTS)
     arguments = parser.parse_args(argv)
     report.print_hardware(found := report.hardware())
-    rounds: dict[str, list[Row]] = {"speed": [], "even": []}
+    rounds: dict[str, list[Row]] = {shares: [] for shares in arguments.shares}
     with tempfile.TemporaryDirectory() as folder:
         data = set_ups.prepare_data(Path(folder))
         for _, shares in itertools.product(range(arguments.rounds), rounds):
-            rounds[shares].append(unequal_nodes(arguments.config, data, shares))
+            rounds[shares].append(
+                unequal_nodes(arguments.config, arguments.global_batch, data, shares)
+            )
     report.print_table(
         "Steps a second, as medians of the rounds",
         ["--shares", "fast alone", "slow alone", "both", "of their sum", "each round"],
@@ -120,15 +125,16 @@ def main(argv: list[str] | None = None) -> None:
                 ", ".join(f"{row['ratio']:.0%}" for row in rows),
             ]
             for shares, rows in rounds.items()
-            if rows
         ],
     )
-    equal = measure(equal_nodes, 2, preset=arguments.config, pairs=arguments.pairs)
-    print(
-        equal.get("failure")
-        or f"\nEqual workers make {equal['ratio']:.1%} ± {equal['error']:.1%} of the speed of "
-        f"--shares even; {equal['uneven_steps']} of {arguments.pairs} steps were not even."
-    )
+    equal = {}
+    if arguments.pairs:
+        equal = measure(equal_nodes, 2, preset=arguments.config, pairs=arguments.pairs)
+        print(
+            equal.get("failure")
+            or f"\nEqual workers make {equal['ratio']:.1%} ± {equal['error']:.1%} of the speed of "
+            f"--shares even; {equal['uneven_steps']} of {arguments.pairs} steps were not even."
+        )
     report.write_json(arguments.out, "unequal", {"hardware": found, **rounds, "equal": equal})
 
 

@@ -135,7 +135,12 @@ class Config:
             raise UserError(f"give one budget, not {' and '.join(budgets)}")
         sharded, form = self.parallel != "ddp", f"--parallel {self.parallel}"
         for applies, first, second, reason in (
-            (self.exact and self.minutes, "--exact", "--minutes", "a clock would set the rate"),
+            (
+                self.exact and self.minutes,
+                "--exact",
+                "--minutes",
+                "a clock would set the learning rate",
+            ),
             (self.exact and self.compile, "--exact", "--compile", "it picks kernels by timing"),
             (
                 self.exact and self.batch == "auto",
