@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# Logits in a slice: few enough for a CPU's cache, and enough to keep a GPU busy.
-SLICE_LOGITS = {"cpu": 2**21, "cuda": 2**27, "mps": 2**25}
-MIN_ROWS = 256
+from elastic_gpt.model.slices import rows_in_a_slice
+
 # A GPU's fast kernels need aligned rows, which a vocabulary such as GPT-2's 50,257 does not give.
 VOCAB_ALIGNMENT = 64
 _FP16_ROOM = 2.0**14  # a quarter of fp16's largest number
@@ -69,10 +68,6 @@ def summed_cross_entropy(
             functional.cross_entropy(logits[:, : len(head)].float(), targets[rows], reduction="sum")
         )
     return torch.stack(losses).sum()
-
-
-def rows_in_a_slice(vocab_size: int, device_type: str) -> int:
-    return MIN_ROWS * max(1, SLICE_LOGITS[device_type] // vocab_size // MIN_ROWS)
 
 
 def _slices(hidden: Tensor, head: Tensor) -> Iterator[slice]:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from elastic_gpt.config import Config
-from elastic_gpt.model import loss
+from elastic_gpt.model import slices
 from elastic_gpt.model.gpt import GPT
 from elastic_gpt.training.parallel import blocks
 from tests.use.runs import SHAPES, random_model
@@ -28,7 +28,7 @@ def test_compiled_blocks_and_ends_follow_the_eager_model(monkeypatch, capsys, dt
     if DEVICE == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] < 8:
         pytest.skip("this GPU has no bf16")
     monkeypatch.setattr(blocks, "COMPILE_ENDS_ON", {DEVICE})
-    monkeypatch.setitem(loss.SLICE_LOGITS, DEVICE, 1)
+    monkeypatch.setitem(slices.SLICE_LOGITS, DEVICE, 1)
     shape = dataclasses.replace(SHAPES[name], width=64, context=24)
     eager, compiled = GPT(shape, 333), GPT(shape, 333)
     weights = random_model(shape, 333).state_dict()

@@ -4,7 +4,7 @@ from torch.nn import functional
 
 from elastic_gpt.cli.training_flags import read_preset
 from elastic_gpt.config import ModelConfig
-from elastic_gpt.model import loss
+from elastic_gpt.model import slices
 from elastic_gpt.model.gpt import GPT, causal_attention, initial_weights
 from tests.use.runs import SHAPES, random_model
 
@@ -44,8 +44,8 @@ def test_no_position_sees_a_later_one(shape):
 
 @pytest.mark.parametrize("bf16", [False, True])
 def test_the_sliced_loss_is_the_plain_loss(monkeypatch, bf16):
-    monkeypatch.setattr(loss, "MIN_ROWS", 7)
-    monkeypatch.setitem(loss.SLICE_LOGITS, "cpu", 1)
+    monkeypatch.setattr(slices, "MIN_ROWS", 7)
+    monkeypatch.setitem(slices.SLICE_LOGITS, "cpu", 1)
     model, inputs, targets = make(), tokens(1, 3, 12), tokens(2, 3, 12)
     with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
         sliced = model(inputs, targets)

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from elastic_gpt.config import ModelConfig
-from elastic_gpt.model import loss
+from elastic_gpt.model import loss, slices
 from elastic_gpt.model.gpt import GPT, initial_weights
 
 FORMS = [loss.logit_gradient_in_place, loss.logit_gradient_for_compiler]
@@ -63,7 +63,7 @@ def test_any_vocabulary_has_the_plain_loss_and_gradients(rows, vocab_size, form)
     inputs = problem(rows, vocab_size)
     expected = plain(*inputs)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(loss.SLICE_LOGITS, "cpu", 1)
+        patch.setitem(slices.SLICE_LOGITS, "cpu", 1)
         torch.testing.assert_close(sliced(*inputs, form), expected, atol=1e-4, rtol=1e-4)
         with torch.no_grad():
             torch.testing.assert_close(loss.summed_cross_entropy(*inputs), expected[0])
@@ -76,7 +76,7 @@ def test_gpt2s_vocabulary_is_padded_in_every_product():
         with torch.no_grad():
             loss.summed_cross_entropy(*inputs)
     assert seen.products == [{4, 8, 50_304}] * 4
-    assert loss.rows_in_a_slice(50_257, "cuda") % 256 == 0
+    assert slices.rows_in_a_slice(50_257, "cuda") % 256 == 0
 
 
 @both_forms
@@ -139,4 +139,4 @@ def test_nothing_is_fp64_which_a_mac_lacks(dtype):
         with torch.no_grad():
             model(tokens, tokens)
     assert torch.float32 in seen.dtypes and torch.float64 not in seen.dtypes
-    assert loss.rows_in_a_slice(50_257, "mps") >= loss.MIN_ROWS
+    assert slices.rows_in_a_slice(50_257, "mps") >= slices.MIN_ROWS
