@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from elastic_gpt.errors import Error, UserError, report
 
 COMMANDS = {
+    "plan": "estimate what some GPUs can train for some hours or dollars",
     "prepare": "learn a tokenizer and turn text into token shards",
     "train": "train in one process, without a launcher",
     "launch": "train on this node, alone or with others; the same command on each",

@@ -1,0 +1,109 @@
+"""The GPUs that a plan is for, and how fast each of them trains."""
+
+import re
+import statistics
+from dataclasses import dataclass
+
+from elastic_gpt.errors import UserError, warn
+from elastic_gpt.model.flops import PEAKS, flops_per_token
+from elastic_gpt.run.events import history
+from elastic_gpt.run.folder import Run
+
+# mvGPT's published run reached 43% on four RTX 4090s. Ours has never been measured on a GPU.
+ASSUMED_MFU = 0.35
+MAX_GPUS = 4096
+MAX_GPUS_IN_A_NODE = 8
+
+# In GiB. A card that is sold in several sizes has its smallest.
+_MEMORY = {
+    10: "RTX 3080",
+    16: "RTX A4000, RTX 5080, RTX 4080, V100 PCIE, V100",
+    15: "T4",
+    22: "A10, A10G, L4",
+    24: "A30, RTX A5000, RTX 4090, RTX 3090",
+    32: "RTX 5090",
+    40: "A100, A800",
+    44: "A40, L40S, L40",
+    48: "RTX 6000 ADA, RTX A6000",
+    79: "H100 PCIE, H100, H800 PCIE, H800",
+    93: "H100 NVL",
+    95: "GH200, H20, RTX PRO 6000 WORKSTATION",
+    140: "H200 NVL, H200",
+    178: "GB200, B200",
+}
+MEMORY_GIB = {name: size for size, names in _MEMORY.items() for name in names.split(", ")}
+
+
+@dataclass(frozen=True)
+class Gpus:
+    count: int
+    name: str  # as in `PEAKS`, or as it was typed
+    memory_gib: int
+
+    @classmethod
+    def parse(cls, text: str, memory_gib: int | None = None) -> "Gpus":
+        """From 4x4090, 8xH100 or `RTX 3090`. An unknown GPU needs `memory_gib`."""
+        match = re.fullmatch(r"(?:([0-9]{1,9}) *[x×] *)?(.*)", text.strip(), re.I | re.S)
+        assert match
+        count, typed = int(match[1] or 1), match[2]
+        if not typed or not 1 <= count <= MAX_GPUS:
+            raise UserError(
+                f"--gpus takes a count from 1 to {MAX_GPUS:,} and a name, as in 4x4090, "
+                f"not {text[:60]!r}"
+            )
+        name = next((known for known in PEAKS if _short(known) == _short(typed)), typed)
+        if not (size := memory_gib or MEMORY_GIB.get(name)):
+            raise _unknown(name)
+        return cls(count, name, size)
+
+    @property
+    def in_a_node(self) -> int:
+        return min(self.count, MAX_GPUS_IN_A_NODE)
+
+    @property
+    def needs_fp16(self) -> bool:
+        return self.name in PEAKS and PEAKS[self.name].bf16 is None
+
+
+@dataclass(frozen=True)
+class Speed:
+    flops: float  # of the model's products, on one GPU in a second
+    basis: str  # the arithmetic that led to it
+
+    @classmethod
+    def assumed(cls, gpus: Gpus) -> "Speed":
+        if gpus.name not in PEAKS:
+            raise _unknown(gpus.name)
+        peak = PEAKS[gpus.name].bf16 or PEAKS[gpus.name].fp16
+        basis = f"{peak:g} TFLOP/s at the peak x {ASSUMED_MFU:.0%} utilisation (assumed)"
+        return cls(peak * 1e12 * ASSUMED_MFU, basis)
+
+    @classmethod
+    def measured(cls, run: Run) -> "Speed":
+        """The median of the steps that the run's last group of workers logged."""
+        steps = [event for event in history(run.folder) if event["kind"] == "step"]
+        if not steps:
+            raise UserError(f"{run} has logged no step yet, so it has no speed to plan with")
+        generation = steps[-1]["generation"]
+        each = statistics.median(
+            step["tokens_per_s"] / step["world_size"]
+            for step in steps
+            if step["generation"] == generation
+        )
+        device = run.generations[generation].start().get("facts", {}).get("the device", "cuda")
+        if device != "cuda":
+            warn(f"{run} trained with --device {device}, so its speed is not that of these GPUs")
+        cost = flops_per_token(run.description.config.model, run.description.vocab_size)
+        basis = f"{each:,.0f} tokens/s a worker in {run} x {cost / 1e6:,.4g} MFLOP a token there"
+        return cls(each * cost, basis)
+
+
+def _short(name: str) -> str:
+    return re.sub(r"NVIDIA|GEFORCE|TESLA|RTX|[\W_]", "", name.upper())
+
+
+def _unknown(name: str) -> UserError:
+    return UserError(
+        f"the GPU {name[:60]!r} is not one of {', '.join(sorted(PEAKS))}. For another size of one "
+        "of these add --gpu-memory GIB; for another GPU, that and --speed-from RUN"
+    )
