@@ -1,6 +1,7 @@
 """`--config d4`: what follows from a depth, what overrides it, and what a run keeps."""
 
 import itertools
+import re
 import shutil
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def test_every_depth_gives_a_whole_recipe_that_grows_with_it():
     for depth, config in zip(dial.DEPTHS, configs, strict=True):
         assert (config.model.family, config.model.layers) == ("qwen3", depth)
         assert (config.optimizer.name, config.batch, config.skip_spikes) == ("muon", "auto", True)
-        assert config.model.sizes.head_width == 64
+        assert config.model.sizes.head_width in (32, 64)
         assert config.tokens / config.model.matrix_parameters == pytest.approx(20, rel=0.15)
         assert config.tokens / config.tokens_per_step > 20 * config.schedule.warmup_steps
     for less, more in itertools.pairwise(configs):
@@ -49,6 +50,21 @@ def test_flags_and_files_override_it():
     config = new("--skip-spikes false --config sub/mine.yaml --batch 3")
     assert config.flat() == new("--config D6").flat() | changed
     assert config == read_preset("sub/mine.yaml", skip_spikes=False, batch=3)
+
+
+def test_the_manuals_table_is_the_rule():
+    page = (Path(__file__).parent.parent / "docs" / "recipes.md").read_text()
+    rows = re.findall(r"^\| `(d\d+)` \| (\d.*) \| [a-z ]+ \|$", page, re.MULTILINE)
+    assert len(rows) > 5
+    for name, cells in rows:
+        config = read_preset(name)
+        model, millions = config.model, config.model.parameter_count(8192) / 1e6
+        assert cells.replace(",", "").split(" | ") == [
+            *map(str, (model.width, model.heads, model.context)),
+            f"{millions:.{1 if millions < 10 else 0}f} M",
+            *map(str, (config.global_batch, config.optimizer.lr)),
+            f"{config.tokens / 1e6:.0f} M" if config.tokens < 1e9 else f"{config.tokens / 1e9:g} B",
+        ]
 
 
 @pytest.mark.parametrize("budget", ["--steps 1", "--steps 30", "--tokens 5M"])

@@ -11,9 +11,7 @@ from elastic_gpt.config import Config, override, per_node_options
 from elastic_gpt.errors import UserError
 
 DEPTHS = range(2, 129, 2)
-HEAD_WIDTH = 64
 TOKENS_PER_WEIGHT = 20  # of the blocks, so that the vocabulary has no say
-MIN_STEPS = 6_500  # about; the global batch leaves the budget so many
 MAX_WARMUP_STEPS = 40
 
 
@@ -30,23 +28,26 @@ def parse_depth(digits: str) -> int:
 
 
 def rule(depth: int) -> dict[str, Any]:
-    """Flat options."""
-    # A head for each layer, as in GPT-2. Shallow models are narrower, since they are for CPUs.
-    heads = min(depth, math.ceil(depth**2 / 12))
-    width = HEAD_WIDTH * heads
+    """Flat options. The numbers join what we measured up to d6 to what nanochat found from d12."""
+    is_for_cpus = depth <= 6
+    width = 64 * min(depth, math.ceil(depth**2 / 12))
     context = min(max(128, 2 ** math.ceil(math.log2(width))), 2048)
     tokens = TOKENS_PER_WEIGHT * 12 * depth * width**2
-    # The second term is nanochat's fit of the best batch: 2^19 tokens at d12, and a power law.
-    batch_tokens = min(tokens / MIN_STEPS, 2**19 * (tokens / 1.7e9) ** 0.383)
+    of_d12 = tokens / 1.7e9
+    batch_tokens = 2**19 * of_d12 ** (1.3 if of_d12 < 1 else 0.383)
     return _identity(depth) | {
-        "model.heads": heads,
+        "model.heads": width // (32 if is_for_cpus else 64),
         "model.width": width,
         "model.context": context,
+        "model.tied": False,
         "tokens": float(f"{tokens:.2g}"),
         "global_batch": max(8, 2 ** round(math.log2(batch_tokens / context))),
         "optimizer.name": "muon",
-        "optimizer.lr": float(f"{0.1 / math.sqrt(width):.2g}"),
+        "optimizer.lr": float(f"{0.5 / width**0.75:.2g}"),
+        "optimizer.momentum": 0.85 if is_for_cpus else 0.95,
+        "optimizer.beta1": 0.8,
         "schedule.shape": "cooldown",
+        "schedule.floor": 0.05,
         "skip_spikes": True,
     }
 

@@ -12,6 +12,7 @@ class OptimizerConfig:
     lr: float = option(6e-4, "peak learning rate", above=0)
     beta1: float = option(0.9, "AdamW's decay of the first moment", least=0, below=1)
     beta2: float = option(0.95, "AdamW's decay of the second moment", least=0, below=1)
+    momentum: float = option(0.95, "Muon's momentum", least=0, below=1)
     weight_decay: float = option(0.1, "decoupled decay, on matrices only", least=0)
     clip: float = option(1.0, "largest gradient norm; 0 turns clipping off", least=0)
 

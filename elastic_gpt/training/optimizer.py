@@ -18,7 +18,6 @@ from elastic_gpt.training.device import Device
 Named = dict[str, Tensor]
 Shapes = dict[str, torch.Size]
 
-MUON_MOMENTUM = 0.95
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
 
@@ -75,7 +74,7 @@ class Optimizer:
         for index, (shape, names) in enumerate(self.matrices.items()):
             momenta = [self.moments[f"momentum/{name}"] for name in names]
             fresh = [gradients[name] for name in names]
-            torch._foreach_lerp_(momenta, fresh, 1 - MUON_MOMENTUM)
+            torch._foreach_lerp_(momenta, fresh, 1 - self._config.momentum)
             direction = (
                 directions[index] if directions else orthogonalize(self._nesterov(fresh, momenta))
             )
@@ -90,10 +89,12 @@ class Optimizer:
         """What the next update would orthogonalize for these matrices. It changes no state."""
         fresh = [gradients[name] for name in names]
         momenta = [self.moments[f"momentum/{name}"] for name in names]
-        return self._nesterov(fresh, torch._foreach_lerp(momenta, fresh, 1 - MUON_MOMENTUM))
+        return self._nesterov(fresh, torch._foreach_lerp(momenta, fresh, 1 - self._config.momentum))
 
     def _nesterov(self, gradients: Sequence[Tensor], momenta: Sequence[Tensor]) -> Tensor:
-        nesterov = torch.stack(torch._foreach_lerp(list(gradients), list(momenta), MUON_MOMENTUM))
+        nesterov = torch.stack(
+            torch._foreach_lerp(list(gradients), list(momenta), self._config.momentum)
+        )
         return nesterov.bfloat16() if self._device.bf16 else nesterov
 
 

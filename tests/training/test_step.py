@@ -29,7 +29,7 @@ from elastic_gpt.training.shares import Shares
 from tests.training_fixtures import InProcess, small
 
 
-def textbook_optimizers(model, name):
+def textbook_optimizers(model, name, momentum):
     named = dict(model.named_parameters())
     matrices = [n for n, p in named.items() if p.ndim == 2]
     for_muon = [n for n in matrices if name == "muon" and n.startswith("blocks.")]
@@ -39,7 +39,8 @@ def textbook_optimizers(model, name):
     ]
     yield torch.optim.AdamW(groups, betas=(0.9, 0.95))
     if for_muon:
-        yield torch.optim.Muon([named[n] for n in for_muon], adjust_lr_fn="match_rms_adamw")
+        own = [named[n] for n in for_muon]
+        yield torch.optim.Muon(own, momentum=momentum, adjust_lr_fn="match_rms_adamw")
 
 
 @pytest.mark.parametrize(
@@ -49,6 +50,7 @@ def textbook_optimizers(model, name):
         ({"exact": True}, 1e-5),
         ({"checkpoint_activations": True}, 1e-5),
         ({"optimizer__name": "muon"}, 2e-3),  # torch orthogonalises in bf16
+        ({"optimizer__name": "muon", "optimizer__momentum": 0.3, "optimizer__lr": 0.02}, 5e-3),
     ],
     ids=str,
 )
@@ -56,7 +58,8 @@ def test_steps_are_those_of_a_textbook_loop(story_data, changes, tolerance):
     options = small(steps=12, model__dropout=0.0, optimizer__clip=0.5, **changes)
     ours = InProcess(story_data, options)
     model = InProcess(story_data, options | {"checkpoint_activations": False}).model
-    optimizers = list(textbook_optimizers(model, ours.config.optimizer.name))
+    momentum = options.get("optimizer.momentum", 0.95)
+    optimizers = list(textbook_optimizers(model, ours.config.optimizer.name, momentum))
     train = ours.dataset.train
     order = WindowOrder(len(train), 16, seed=0)
     for step, result in enumerate(ours.train_to(12)):
