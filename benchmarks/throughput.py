@@ -6,26 +6,21 @@ stands for a CPU without native bf16 on any machine.
 
 import argparse
 import statistics
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import learning, peer, profile, report, rig
+from benchmarks import peer, profile, report, rig
 from benchmarks.workers import Row, measure, on_test_hosts
 from elastic_gpt.cli.training_flags import read_preset
-from elastic_gpt.data.prepare import prepare
 from elastic_gpt.model.flops import flops_per_token, peak_flops
 from elastic_gpt.model.gpt import GPT
 from elastic_gpt.testbed.hosts import namespaces_allowed
 from elastic_gpt.training.parallel import blocks
 
-PARTS = ("tiny", "fp32", "base", "profile", "link", "exact", "learning")
-REFERENCE_STEPS = 800
-QUICK = {"schedule.shape": "cooldown", "schedule.warmup_steps": 20}
-RECIPES = {"muon": (8e-3,), "adamw": (1e-3, 2e-3, 4e-3)}
+PARTS = ("tiny", "fp32", "base", "profile", "link", "exact")
 
 
 def speed_table(title: str, rows: dict[str, Row], against: str = "peer") -> None:
@@ -185,47 +180,12 @@ def cost_of_exact(arguments: argparse.Namespace) -> Row:
     return rows
 
 
-def time_to_loss(arguments: argparse.Namespace) -> Row:
-    if not arguments.text:
-        print("\nlearning: not run, since it needs --text")
-        return {}
-    with tempfile.TemporaryDirectory() as scratch:
-        data = f"{scratch}/data"
-        prepare([arguments.text], data, valid=[arguments.valid] if arguments.valid else [])
-        reference = measure(learning.peer_loss, 1, data=data, steps=REFERENCE_STEPS)
-        rows = {f"peer, reference recipe, {REFERENCE_STEPS} steps": reference}
-        for name, rates in RECIPES.items():
-            for rate in rates:
-                options: dict[str, Any] = {"optimizer.name": name, "optimizer.lr": rate}
-                options |= QUICK | {"steps": arguments.steps}
-                label = f"ours, {name} at {rate:g}, cooldown, {arguments.steps} steps"
-                rows[label] = measure(learning.our_loss, 1, data=data, options=options)
-
-    def cells(row: Row) -> list[str]:
-        if "failure" in row or "failure" in reference:
-            return [row.get("failure", "no reference")]
-        return [
-            f"{row['loss']:.3f}",
-            f"{row['seconds']:.0f}",
-            f"{row['seconds'] / reference['seconds']:.2f}",
-        ]
-
-    header = ["", "held-out loss", "seconds", "ratio"]
-    report.print_table(
-        "`tiny`, eager: time to a loss", header, [[n, *cells(r)] for n, r in rows.items()]
-    )
-    return rows
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--seconds", type=float, default=5, help="of timed steps in each round")
     parser.add_argument("--rounds", type=int, default=3, help="new processes for each row")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--text", help="training text, for the time to a loss")
-    parser.add_argument("--valid", help="held-out text")
-    parser.add_argument("--steps", type=int, default=200, help="of our recipes")
     parser.add_argument("--out", type=Path, default=report.RESULTS)
     arguments = parser.parse_args(argv)
     results = {"hardware": report.hardware()}
@@ -235,7 +195,6 @@ def main(argv: list[str] | None = None) -> None:
         "profile": where_the_time_goes,
         "link": slow_link,
         "exact": cost_of_exact,
-        "learning": time_to_loss,
     }
     for part in arguments.only:
         results[part] = others[part](arguments) if part in others else one_worker(part, arguments)
