@@ -43,7 +43,7 @@ def rule(depth: int) -> dict[str, Any]:
         "tokens": float(f"{tokens:.2g}"),
         "global_batch": max(8, 2 ** round(math.log2(batch_tokens / context))),
         "optimizer.name": "muon",
-        "optimizer.lr": float(f"{0.5 / width**0.75:.2g}"),
+        "optimizer.lr": float(f"{0.0065 * math.sqrt(128 / width):.2g}"),
         "optimizer.momentum": 0.85 if is_for_cpus else 0.95,
         "optimizer.beta1": 0.8,
         "schedule.shape": "cooldown",
