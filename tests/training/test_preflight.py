@@ -46,10 +46,10 @@ def run(story_data, tmp_path):
     return run
 
 
-def resume(run, data, world=None, readers=(0,)):
+def resume(run, data, world=None, nodes="a"):
     trainer = InProcess(data, small(steps=9))
     nothing = Snapshots(run.folder / "no local copies")
-    restore(trainer.state, world or World(), run, trainer.dataset, list(readers), nothing)
+    restore(trainer.state, world or World(), run, trainer.dataset, list(nodes), nothing)
     return trainer
 
 
@@ -119,7 +119,7 @@ def test_a_mount_that_lags_does_not_make_a_snapshot_damaged(run, story_data, tmp
     next(lagging.snapshots.committed()).folder.delete("weights-00000.safetensors")
 
     def resume_on(world):
-        return resume([lagging, run][world.rank], story_data, world, [0, 1]).weights_sha256()
+        return resume([lagging, run][world.rank], story_data, world, "ab").weights_sha256()
 
     assert in_threads(2, resume_on) == [next(run.snapshots.committed()).weights_sha256] * 2
     assert "passing over" not in capsys.readouterr().err
@@ -128,7 +128,7 @@ def test_a_mount_that_lags_does_not_make_a_snapshot_damaged(run, story_data, tmp
 def test_a_job_reads_its_snapshot_once(run, story_data, monkeypatch):
     reads, read = [], Snapshot._read
     monkeypatch.setattr(Snapshot, "_read", lambda *a: reads.append(a[1]["file"]) or read(*a))
-    hashes = in_threads(3, lambda world: resume(run, story_data, world, [0, 2]).weights_sha256())
+    hashes = in_threads(3, lambda world: resume(run, story_data, world, "aab").weights_sha256())
     assert hashes == [next(run.snapshots.committed()).weights_sha256] * 3
     assert reads == ["weights-00000.safetensors", "optimizer-00000.safetensors"]
 

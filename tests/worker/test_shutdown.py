@@ -16,6 +16,7 @@ from elastic_gpt.errors import StorageError
 from elastic_gpt.run.folder import Run
 from elastic_gpt.run.generations import Replaced
 from elastic_gpt.worker import rescue
+from elastic_gpt.worker.recorder import Term
 from elastic_gpt.worker.shutdown import Shutdown, count_failed_meeting
 from elastic_gpt.worker.storage_health import StorageHealth
 from tests.distributed.statuses import group, status, view
@@ -106,6 +107,7 @@ def test_a_group_that_finds_itself_replaced_does_not_end_the_job():
     agent = Agent(WorkerEnv("job", "a"))
     peers, replica = Peers(agent, leaving("a", exit_reason=FINISHED), 60), Mock(run_id="none")
     replica.recorder.health, replica.state.config.storage_timeout = StorageHealth(), 0
+    replica.state.layout.shards, replica.recorder.term = None, Term(peers.me.group, 0, {})
     replica.recorder.take_charge.side_effect = Replaced("generation 9 has taken over")
     reason = rescue.Rescue(replica, peers, Signals()).run(FINISHED)
     assert (reason.outcome, reason.asks_restart, peers.me.rescue) == ("interrupted", True, "unable")
