@@ -23,7 +23,7 @@ from elastic_gpt.data.prepare import prepare
 
 PARTS = ("contest", "ablations", "sweep", "timing")
 REFERENCE, REFERENCE_STEPS = Recipe("tiny", is_peer=True), 800
-PEER_RATES, PEER_STEPS = (1e-3, 2e-3, 4e-3), 400
+PEER_RATES, PEER_STEPS = (2e-3, 4e-3, 8e-3), 400
 DIAL, DIAL_STEPS = Recipe("d4"), 200
 ABLATIONS: dict[str, dict[str, Any]] = {
     "with twice the batch": {"global_batch": 16},
