@@ -2,6 +2,7 @@
 
 Each of two real nodes has a core. The slow one shares its core with two busy loops, which leaves it
 a third. In one job the fast node trains alone, the slow one joins, and then the fast one is killed.
+Those three figures lie a minute apart, so a second measurement lets them take turns.
 """
 
 import argparse
@@ -18,9 +19,13 @@ from pathlib import Path
 
 from benchmarks import report, rig, set_ups
 from benchmarks.workers import Row, measure
+from elastic_gpt.distributed.world import World
+from elastic_gpt.report.status import read_status
+from elastic_gpt.run.folder import Run
 from elastic_gpt.testbed.etcd import Etcd
 from elastic_gpt.testbed.job import TRAINER, LocalJob, Step, elastic_flags
 from elastic_gpt.training.shares import Shares
+from elastic_gpt.training.step import Stepper
 
 SETTLING_STEPS = 12  # after the join; the measurement takes the steps from there up to the 20th
 STEPS = 8
@@ -49,6 +54,14 @@ def rate(steps: list[Step]) -> float:
     return (len(steps) - 1) / (steps[-1].time - steps[0].time)
 
 
+def throttle(stack: contextlib.ExitStack) -> None:
+    """Take two thirds of the second core."""
+    with on_core(1):
+        for _ in range(2):
+            loop = [sys.executable, "-c", "while True: pass"]
+            stack.callback(stack.enter_context(subprocess.Popen(loop, start_new_session=True)).kill)
+
+
 def unequal_nodes(preset: str, global_batch: int, data: str, shares: str) -> Row:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -61,19 +74,39 @@ def unequal_nodes(preset: str, global_batch: int, data: str, shares: str) -> Row
         with on_core(0):
             fast = job.add_node(env={"OMP_NUM_THREADS": "1"})
         job.wait_for_steps(1)
+        throttle(stack)
         with on_core(1):
-            for _ in range(2):
-                hog = subprocess.Popen(
-                    [sys.executable, "-c", "while True: pass"], start_new_session=True
-                )
-                stack.callback(stack.enter_context(hog).kill)
             job.add_node(env={"OMP_NUM_THREADS": "1"})
         job.wait_for_steps(2, 1)
         row = {"fast": rate([step for step in job.steps if step.world == 1][-STEPS - 1 :])}
         row["both"] = steps_per_s(job, 2, SETTLING_STEPS, STEPS)
+        nodes = read_status(Run(f"{folder}/run")).nodes
         fast.kill()
         row["slow"] = steps_per_s(job, 1, 1, STEPS // 2)
-        return row | {"ratio": row["both"] / (row["fast"] + row["slow"])}
+        return row | {"ratio": row["both"] / (row["fast"] + row["slow"]), "nodes": nodes}
+
+
+def unequal_in_turns(preset: str, global_batch: int, shares: str) -> Row:
+    """Before each timed step of the pair, both workers train a model of their own, side by side."""
+    os.setsid()  # as under torchrun; Linux may divide a core among sessions
+    core = sorted(os.sched_getaffinity(0))[int(os.environ["RANK"])]
+    os.sched_setaffinity(0, {core})
+    config, device, world = rig.set_up(preset, {"global_batch": global_batch, "shares": shares})
+    together, alone = (rig.build(config, device, own)[1] for own in (world, World()))
+
+    def speeds(stepper: Stepper, steps: int) -> list[float]:
+        world.barrier()
+        began = time.perf_counter()
+        for _ in range(steps):
+            stepper.train_step()
+        return world.all_gather_json(steps / (time.perf_counter() - began))
+
+    alone.train_step()
+    speeds(together, SETTLING_STEPS)
+    steps = 1 if world.rank else 3
+    turns = [(sum(speeds(alone, steps)), min(speeds(together, 1))) for _ in range(STEPS)]
+    ratios = [both / apart for apart, both in turns]
+    return {"ratio": statistics.fmean(ratios), "error": statistics.stdev(ratios) / STEPS**0.5}
 
 
 def equal_nodes(preset: str, pairs: int) -> Row:
@@ -102,7 +135,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--config", default="tiny")
     add("--global-batch", type=int, default=16, help="of the unequal nodes")
     add("--shares", nargs="+", choices=["speed", "even"], default=["speed", "even"])
-    add("--rounds", type=int, default=3, help="of the unequal nodes")
+    add("--rounds", type=int, default=3, help="of the real job; 0 for none")
     add("--pairs", type=int, default=100, help="of steps on the equal nodes; 0 for none")
     add("--out", type=Path, default=report.RESULTS)
     arguments = parser.parse_args(argv)
@@ -125,8 +158,17 @@ def main(argv: list[str] | None = None) -> None:
                 ", ".join(f"{row['ratio']:.0%}" for row in rows),
             ]
             for shares, rows in rounds.items()
+            if rows
         ],
     )
+    turns = {}
+    with contextlib.ExitStack() as stack:
+        throttle(stack)
+        for shares in arguments.shares:
+            options = {"preset": arguments.config, "global_batch": arguments.global_batch}
+            turns[shares] = row = measure(unequal_in_turns, 2, shares=shares, **options)
+            figure = row.get("failure") or f"{row['ratio']:.1%} ± {row['error']:.1%} of their sum"
+            print(f"\nIn turns, with --shares {shares}: {figure}.")
     equal = {}
     if arguments.pairs:
         equal = measure(equal_nodes, 2, preset=arguments.config, pairs=arguments.pairs)
@@ -135,7 +177,9 @@ def main(argv: list[str] | None = None) -> None:
             or f"\nEqual workers make {equal['ratio']:.1%} ± {equal['error']:.1%} of the speed of "
             f"--shares even; {equal['uneven_steps']} of {arguments.pairs} steps were not even."
         )
-    report.write_json(arguments.out, "unequal", {"hardware": found, **rounds, "equal": equal})
+    report.write_json(
+        arguments.out, "unequal", {"hardware": found, **rounds, "turns": turns, "equal": equal}
+    )
 
 
 if __name__ == "__main__":
