@@ -4,6 +4,7 @@ import hashlib
 import json
 import struct
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -11,6 +12,7 @@ import xxhash
 
 from elastic_gpt.storage import Buffer
 
+T = TypeVar("T")
 Tensors = Iterable[tuple[str, np.ndarray]]
 Part = dict[str, np.ndarray]
 
@@ -33,12 +35,12 @@ class WeightsDigest:
 
 
 def split(
-    tensors: Tensors,
+    tensors: Iterable[tuple[str, T]],
     limit: int,
-    size_of: Callable[[str, np.ndarray], int] = lambda name, array: array.nbytes,
-) -> Iterator[Part]:
+    size_of: Callable[[str, Any], int] = lambda name, array: array.nbytes,
+) -> Iterator[dict[str, T]]:
     """Group tensors in order. One that is larger than the limit gets a part to itself."""
-    part: Part = {}
+    part: dict[str, T] = {}
     size = 0
     for name, array in tensors:
         if part and size + size_of(name, array) > limit:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from elastic_gpt.config import Config
 from elastic_gpt.distributed.shard_group import ShardGroup
 from elastic_gpt.distributed.world import World
 from elastic_gpt.model.gpt import GPT
@@ -15,6 +16,11 @@ from elastic_gpt.training.parallel.rows import Shape
 from elastic_gpt.training.shares import split
 
 BUCKET_BYTES = 25 * 2**20  # of gradients in one all-reduce
+
+
+def wire_dtype(config: Config) -> torch.dtype:
+    """Of the gradients on the network."""
+    return torch.bfloat16 if config.reduce_precision == "bf16" else torch.float32
 
 
 class Reducer(ABC):

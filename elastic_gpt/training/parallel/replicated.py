@@ -18,7 +18,7 @@ from elastic_gpt.training.device import Device
 from elastic_gpt.training.optimizer import Named
 from elastic_gpt.training.parallel.exact import ExactReducer
 from elastic_gpt.training.parallel.flat import FlatGradients
-from elastic_gpt.training.parallel.layout import BUCKET_BYTES, Layout, Reducer
+from elastic_gpt.training.parallel.layout import BUCKET_BYTES, Layout, Reducer, wire_dtype
 
 MIN_BUCKETS = 16  # so that a small model overlaps too
 
@@ -33,8 +33,7 @@ class Replicated(Layout):
     def reducer(self, world: World) -> Reducer:
         if self._config.exact:
             return ExactReducer(world, self._gradients, self._config, self._device)
-        wire = torch.bfloat16 if self._config.reduce_precision == "bf16" else torch.float32
-        return BucketedReducer(world, self._gradients, wire)
+        return BucketedReducer(world, self._gradients, wire_dtype(self._config))
 
     def weights(self) -> Named:
         return self._weights

@@ -6,7 +6,7 @@ not part of the `DeviceMesh`, which could not change when a node comes or goes.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,9 +22,10 @@ from elastic_gpt.distributed import nccl
 from elastic_gpt.distributed.shard_group import ShardGroup
 from elastic_gpt.distributed.world import COLLECTIVE_TIMEOUT, Wait, World
 from elastic_gpt.model.gpt import GPT
+from elastic_gpt.run import parts
 from elastic_gpt.training.device import Device
 from elastic_gpt.training.optimizer import Named
-from elastic_gpt.training.parallel.layout import BUCKET_BYTES, Layout, Reducer
+from elastic_gpt.training.parallel.layout import BUCKET_BYTES, Layout, Reducer, wire_dtype
 from elastic_gpt.training.parallel.rows import Rows, Shape
 from elastic_gpt.training.shares import split
 
@@ -39,7 +40,7 @@ class Sharded(Layout):
         super().__init__(model)
         self.shards, self._device = shards, device
         self._rows = Rows(shards.rank, shards.size, dist.all_to_all_single)
-        self._wire = torch.bfloat16 if config.reduce_precision == "bf16" else torch.float32
+        self._wire = wire_dtype(config)
         mesh = _open_mesh(shards, device)
         policy = MixedPrecisionPolicy(
             param_dtype=None if device.precision == "fp32" else device.dtype,
@@ -120,10 +121,10 @@ class ShardedReducer(Reducer):
             for name, p in self._parameters.items()
         }
         if self.world.replicas.size > 1:
-            self._sum_over_replicas(list(gradients.values()))
+            self._sum_over_replicas(gradients)
         return gradients
 
-    def _sum_over_replicas(self, gradients: list[Tensor]) -> None:
+    def _sum_over_replicas(self, gradients: Named) -> None:
         """After the backward pass, and not during it: an error inside would tear FSDP's state,
         and two NCCL groups that are at work on one GPU at once can deadlock."""
         in_flight: deque[tuple[list[Tensor], Tensor, Wait]] = deque()
@@ -136,25 +137,14 @@ class ShardedReducer(Reducer):
             ):
                 gradient.copy_(total.view_as(gradient))
 
-        for bucket in _buckets(gradients):
+        for named in parts.split(gradients.items(), BUCKET_BYTES):
+            bucket = list(named.values())
             if len(in_flight) == BUCKETS_IN_FLIGHT:
                 finish()
             flat = torch.cat([gradient.flatten() for gradient in bucket]).to(self._wire)
             in_flight.append((bucket, flat, self.world.replicas.start_all_reduce(flat)))
         while in_flight:
             finish()
-
-
-def _buckets(gradients: list[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    size = 0
-    for gradient in gradients:
-        if bucket and size + gradient.nbytes > BUCKET_BYTES:
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(gradient)
-        size += gradient.nbytes
-    yield bucket
 
 
 @torch.no_grad()
