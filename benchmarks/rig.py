@@ -146,7 +146,7 @@ def speed(timing: Row, config: Config, device: Device, world: World) -> Row:
 
 
 def our_speed(preset: str, options: dict[str, Any], seconds: float) -> Row:
-    """With several workers, also the same passes with no all-reduce, on all of them at once."""
+    """With several workers, also the same work with no all-reduce, on all of them at once."""
     config, device, world = set_up(preset, options)
     timing = time_steps(build(config, device, world)[1].train_step, world, device, seconds)
     row = speed(timing, config, device, world)

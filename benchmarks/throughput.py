@@ -146,7 +146,7 @@ def where_the_time_goes(arguments: argparse.Namespace) -> Row:
 
 
 def slow_link(arguments: argparse.Namespace) -> Row:
-    """Two CPU nodes, on a link that takes as long for the gradients as the peer for a pass."""
+    """Two CPU nodes, on a link that takes as long for the gradients as the peer's step."""
     if not namespaces_allowed():
         print("\nlink: not run, since it needs network namespaces")
         return {}
@@ -176,7 +176,7 @@ def cost_of_exact(arguments: argparse.Namespace) -> Row:
         for name, exact in (("plain", False), ("--exact", True))
     }
     rows = race(contenders, arguments, workers=1, preset="tiny", env={"OMP_NUM_THREADS": "1"})
-    speed_table("`tiny`, one worker on one thread, two passes of 16", rows, against="plain")
+    speed_table("`tiny`, one worker on one thread, two micro-batches of 16", rows, against="plain")
     return rows
 
 

@@ -1,4 +1,4 @@
-"""What this machine gives a process: cores, memory and a cache folder."""
+"""What this machine gives a process: cores, memory, a name and a cache folder."""
 
 import contextlib
 import os
@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 from elastic_gpt.errors import UserError
+
+LOOPBACK = "127.0.0.1"
 
 
 def available_cores() -> int:

@@ -15,7 +15,7 @@ from elastic_gpt.config import Config, flag
 from elastic_gpt.rendezvous.network import free_port
 from elastic_gpt.waiting import wait_for
 
-# Six passes a step, the last one short, with dropout: any change of order or split shows.
+# Six micro-batches a step, the last one short, with dropout: any change of order or split shows.
 SMALL = {
     "model.layers": 1,
     "model.heads": 2,

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import re
 import time
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import TYPE_CHECKING
 
 from elastic_gpt.cli.arguments import Parser, positive_int
+from elastic_gpt.cli.option_values import parse_value
 from elastic_gpt.data.account import Account
 from elastic_gpt.data.progress import Progress, shown_progress
 from elastic_gpt.errors import UserError, warn
@@ -147,13 +148,11 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _token_count(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d{1,2})?)([kmbt]?)", text.lower().replace("_", ""))
-    count = Fraction(match[1]) * 1000 ** " kmbt".index(match[2] or " ") if match else Fraction(0)
-    if count < 1 or count.denominator > 1:
-        raise argparse.ArgumentTypeError(
-            f"expected a count such as 50000, 300M or 2B, not {text!r}"
-        )
-    return int(count)
+    """Written as a training budget is."""
+    with contextlib.suppress(UserError):
+        if (count := parse_value("tokens", text)) and count >= 1 and count.is_integer():
+            return int(count)
+    raise argparse.ArgumentTypeError(f"expected a count such as 50000, 300M or 2B, not {text!r}")
 
 
 def _unescaped(text: str) -> str:

@@ -59,7 +59,7 @@ def cut_long_documents(batches: Iterable[Batch], origin: str, find_cut: NextCut)
                 yield Batch([text[start:]])
 
 
-def regroup(batches: Iterable[Batch]) -> Iterator[Batch]:
+def rebatch(batches: Iterable[Batch]) -> Iterator[Batch]:
     """Batches of about `BATCH_BYTES`, the same however the documents were spread over files."""
     group: list[bytes] = []
     size = 0

@@ -95,10 +95,10 @@ def _parsing(rows: Rows, form: str, before: int = 0) -> Iterator[None]:
 def _columns(schema: Any, rows: Rows) -> list[str]:
     import pyarrow as pa
 
-    names = rows.recipe.columns(schema.names)
+    names = rows.wanted.columns(schema.names)
     kind = schema.field(names[0]).type
-    if rows.recipe.is_one_field and not (_is_text(kind) or pa.types.is_nested(kind)):
-        raise not_text(rows.recipe.fields[0], str(kind))
+    if rows.wanted.is_one_field and not (_is_text(kind) or pa.types.is_nested(kind)):
+        raise not_text(rows.wanted.fields[0], str(kind))
     return names
 
 
@@ -124,7 +124,7 @@ def _add(record: Any, before: int, rows: Rows) -> None:
     import pyarrow as pa
 
     name = record.schema.names[0].strip().casefold()
-    is_whole_column = rows.recipe.is_one_field and rows.recipe.fields[0].casefold() == name
+    is_whole_column = rows.wanted.is_one_field and rows.wanted.fields[0].casefold() == name
     try:
         if is_whole_column and _is_text(record.column(0).type):
             column = record.column(0).cast(pa.large_string())

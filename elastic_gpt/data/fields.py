@@ -24,7 +24,7 @@ class Pairs(tuple[tuple[str, Any], ...]):
     """An object's names and values. A dict would hide a repeated name."""
 
 
-class Recipe:
+class TextFields:
     def __init__(self, field: str | Sequence[str] = (), template: str | None = None) -> None:
         self.fields = [field] if isinstance(field, str) else list(field)
         self._template = template

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from elastic_gpt.data.account import Account, Tally
-from elastic_gpt.data.batches import Batch, Position, regroup
+from elastic_gpt.data.batches import Batch, Position, rebatch
 from elastic_gpt.data.holdout import Holdout, all_for
 from elastic_gpt.data.manifest import DamagedDataError
 from elastic_gpt.data.output import CHECKPOINT_FILE, clear
@@ -41,7 +41,7 @@ class Job:
             self._write_held_out(writer)  # first: a mistake in it should not wait for the rest
         stream = self.train.read(self._position)
         while True:
-            batches = self.markers.watch(regroup(self._until_checkpoint(stream, writer)))
+            batches = self.markers.watch(rebatch(self._until_checkpoint(stream, writer)))
             if writer.write(batches, self.holdout, "train", self.max_tokens):
                 return
             if self._position is None:

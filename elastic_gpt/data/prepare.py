@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from elastic_gpt.data.account import Account
-from elastic_gpt.data.fields import Recipe
+from elastic_gpt.data.fields import TextFields
 from elastic_gpt.data.holdout import Holdout, Offset, all_for, plan_holdout, with_offsets
 from elastic_gpt.data.job import Job
 from elastic_gpt.data.layout import Splits
@@ -62,7 +62,7 @@ def prepare(
     if split and tokenizer:
         raise UserError("--tokenizer has its own split rule; drop it, or --split")
     account = account or Account()
-    recipe = Recipe(field, template)
+    wanted = TextFields(field, template)
     output = Output(out)
     with Selector(exclude, account, output.folder.local_path) as selector:
         files = selector.select(sources, valid)
@@ -75,7 +75,7 @@ def prepare(
             copy_ids = partial(import_tokens, token_files, tokenizer, max_tokens, account, progress)
             manifest = _write(output, tokenizer, threads, copy_ids)
         else:
-            reader = Reader(recipe, encoding, selector, account)
+            reader = Reader(wanted, encoding, selector, account)
             train, held_out = Corpus(files.train, reader), Corpus(files.valid, reader)
             chosen = copy.deepcopy(account.tally)  # the passes before the last do not count
             if split:
@@ -92,7 +92,7 @@ def prepare(
             # Other tokenizers keep the cuts that stored data sets were made with.
             if special_tokens or getattr(tokenizer, "split", None):
                 reader.find_cut = tokenizer.next_cut
-            options = [recipe.fields, template, encoding, list(exclude), max_tokens, special_tokens]
+            options = [wanted.fields, template, encoding, list(exclude), max_tokens, special_tokens]
             identity = _identity(files, tokenizer, options)
             job = Job(train, held_out, holdout, max_tokens, identity, markers, account, progress)
             manifest = _write(output, tokenizer, threads, job.run)

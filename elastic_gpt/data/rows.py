@@ -9,7 +9,7 @@ from typing import Any
 from elastic_gpt.data import fields
 from elastic_gpt.data.account import Account
 from elastic_gpt.data.batches import Batch
-from elastic_gpt.data.fields import Pairs, Recipe, RowError
+from elastic_gpt.data.fields import Pairs, RowError, TextFields
 from elastic_gpt.data.files import BadFileError, File
 
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -20,12 +20,12 @@ class NotRowsError(Exception):
 
 
 class Rows:
-    def __init__(self, file: File, recipe: Recipe, account: Account) -> None:
+    def __init__(self, file: File, wanted: TextFields, account: Account) -> None:
         self.file = file
-        self.recipe = recipe
+        self.wanted = wanted
         self.account = account
         self.form = ""  # once it is recognised
-        self._field = recipe.fields[0]
+        self._field = wanted.fields[0]
         self._texts: list[bytes] = []
         self._on_trial = file.optional  # until a row has given text
         self._short = fields.MAX_ROW_BYTES // 4  # so many characters always fit
@@ -33,7 +33,7 @@ class Rows:
         self._replaced = 0
 
     def add(self, row: Any, unit: str, number: int) -> None:
-        if self.recipe.is_one_field and isinstance(row, Pairs):  # the usual row, the short way
+        if self.wanted.is_one_field and isinstance(row, Pairs):  # the usual row, the short way
             found = [value for name, value in row if name == self._field]
             if (
                 len(found) == 1
@@ -44,7 +44,7 @@ class Rows:
                 self._on_trial = False
                 return
         try:
-            self.add_texts([self._encoded(text) for text in self.recipe.documents(row)])
+            self.add_texts([self._encoded(text) for text in self.wanted.documents(row)])
         except RowError as error:
             self.bad_row(f"{unit} {number}", error)
 

@@ -12,10 +12,10 @@ from elastic_gpt.data.batches import (
     Position,
     cut_long_documents,
     next_word_gap,
-    regroup,
+    rebatch,
 )
 from elastic_gpt.data.decoding import check_encoding, is_binary, utf8_blocks
-from elastic_gpt.data.fields import Recipe
+from elastic_gpt.data.fields import TextFields
 from elastic_gpt.data.files import BadFileError, File, peek, refuse_pointer
 from elastic_gpt.data.json_rows import begins_with_a_row, read_json
 from elastic_gpt.data.layout import ROW_SUFFIXES
@@ -38,7 +38,7 @@ def read_documents(
     account = Account(on_error=None)
     with Selector((), account) as selector:
         splits = selector.select(sources)
-        reader = Reader(Recipe(field), encoding, selector, account)
+        reader = Reader(TextFields(field), encoding, selector, account)
         pieces: list[bytes] = []
         for batch in Corpus(splits.train + splits.valid, reader).batches():
             for text, unfinished in batch.one_by_one():
@@ -60,7 +60,7 @@ class Corpus:
 
     def batches(self) -> Iterator[Batch]:
         """Every document that is not empty. Raises `UserError` if there is none."""
-        return regroup(item for item in self.read(Position()) if isinstance(item, Batch))
+        return rebatch(item for item in self.read(Position()) if isinstance(item, Batch))
 
     def read(self, start: Position) -> Iterator[Batch | Position]:
         """The documents from `start` on, and between them the places to start from."""
@@ -96,12 +96,12 @@ class Corpus:
 
 class Reader:
     def __init__(
-        self, recipe: Recipe, encoding: str | None, selector: Selector, account: Account
+        self, wanted: TextFields, encoding: str | None, selector: Selector, account: Account
     ) -> None:
         self.account = account
         self.bytes_read = 0  # of the latest file, as stored
         self.find_cut: NextCut = next_word_gap  # where a long document is cut into pieces
-        self._recipe = recipe
+        self._wanted = wanted
         self._encoding = check_encoding(encoding) if encoding else None
         self._selector = selector
 
@@ -109,7 +109,7 @@ class Reader:
         """A file's documents, and the number of each Parquet row group before its own."""
         self.bytes_read = 0
         self.account.begin_file(file.name)
-        rows = Rows(file, self._recipe, self.account)
+        rows = Rows(file, self._wanted, self.account)
         unfinished = False
         try:
             for item in self._read(rows, first_row_group):
@@ -117,7 +117,7 @@ class Reader:
                 yield item
         except NotRowsError:
             self.account.count_read(rows.form, -1)
-            fields = ", ".join(map(repr, self._recipe.fields))
+            fields = ", ".join(map(repr, self._wanted.fields))
             self.account.leave_out(file.name, f"no rows with the field {fields}")
             return
         except BadFileError as error:

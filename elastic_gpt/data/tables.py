@@ -83,7 +83,7 @@ def _find_header(lines: list[str], rows: Rows) -> tuple[int, dict[str, Any]]:
             names: list[str] = []
             try:
                 names = next(csv.reader([line], strict=True, **dialect))  # type: ignore[arg-type]
-                rows.recipe.columns(names)
+                rows.wanted.columns(names)
             except csv.Error:
                 continue
             except RowError as error:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from elastic_gpt.distributed.messages import Contact
 from elastic_gpt.distributed.worker_env import WorkerEnv
 from elastic_gpt.errors import Error, warn
+from elastic_gpt.machine import LOOPBACK
 from elastic_gpt.rendezvous import network
 from elastic_gpt.rendezvous.mailbox import Directory, Mailbox, NodeEntry
 from elastic_gpt.rendezvous.regroup import Regrouper, find_regrouper
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from elastic_gpt.rendezvous.torch_backends import TorchBackend
 
 _IN_PLACE = "etcd3"
-_LOOPBACK = "127.0.0.1"
 _BACKEND_PATIENCE_S = 1.0
 
 
@@ -38,7 +38,7 @@ class Agent:
     lists_live_nodes = False  # whether the directory follows nodes as they come and go
     regrouper: Regrouper | None = None
 
-    def __init__(self, env: WorkerEnv, address: str = _LOOPBACK, everywhere: bool = False) -> None:
+    def __init__(self, env: WorkerEnv, address: str = LOOPBACK, everywhere: bool = False) -> None:
         self.env = env
         self.listener = (network.serve_everywhere if everywhere else network.serve)(address)
         self.contact = Contact(secrets.token_hex(8), address, self.listener.getsockname()[1])

@@ -18,8 +18,8 @@ from elastic_gpt.distributed.messages import GroupLost
 from elastic_gpt.distributed.peers import Peers
 from elastic_gpt.distributed.stall_timer import PATIENCE_S, REGROUP_S
 from elastic_gpt.distributed.world import World
+from elastic_gpt.machine import LOOPBACK
 
-LOOPBACK = "127.0.0.1"
 _STRAGGLER_S = 0.05  # a step that all have finished is still committed if a peer is lost just then
 _POLL_S = (1e-4, 2e-3)  # at first, and at most
 _PARTING_S = 2.0

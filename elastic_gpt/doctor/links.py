@@ -69,9 +69,9 @@ def judge_link(config: Config, vocab_size: int, nodes: int, report: Report) -> F
     work = config.tokens_per_step * flops_per_token(config.model, vocab_size)
     computing_s = work / (UTILIZATION * report["flops"] * workers)  # the slowest worker's pace
     traffic = parameters * (8 if config.exact else 2 if config.reduce_precision == "bf16" else 4)
-    if config.parallel == "fsdp":  # each pass gathers twice and scatters once: half a sum each
-        passes = -(-config.global_batch // (workers * config.max_micro_batch))
-        traffic = passes * (4 * parameters + traffic // 2)
+    if config.parallel == "fsdp":  # two gathers and a scatter for each: half a sum apiece
+        micro_batches = -(-config.global_batch // (workers * config.max_micro_batch))
+        traffic = micro_batches * (4 * parameters + traffic // 2)
     sending_s = traffic / report["bytes_per_s"]
     gain = nodes * computing_s / (computing_s + sending_s)
     detail = (

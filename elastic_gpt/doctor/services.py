@@ -122,7 +122,7 @@ def _judge_speed(write_s: float, read_s: float, snapshot_bytes: int) -> Finding:
     if save_s < SNAPSHOT_S:
         return Finding("ok", "storage speed", detail)
     fix = (
-        "a worker has 30 s to save when the group changes; use faster storage, or lower "
+        "a worker that is told to stop may have only 30 s to save; use faster storage, or lower "
         "--snapshot-every to bound what a late save loses"
     )
     return Finding("warn", "storage speed", detail, fix)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from elastic_gpt.errors import Error
 from elastic_gpt.model.gpt import GPT
-from elastic_gpt.model.scoring import passes, token_stream
+from elastic_gpt.model.scoring import micro_batches, token_stream
 from elastic_gpt.model.trained import Trained
 
 # What tokenizers tend to disagree on, whatever the run's own text is like.
@@ -62,10 +62,10 @@ def compare_logits(who: str, actual: Tensor, model: GPT, inputs: Tensor) -> floa
 
 
 def probe_windows(trained: Trained) -> tuple[Tensor, Tensor]:
-    """One pass of inputs and targets (B, T), in whole windows so that every position is tried."""
+    """Inputs and targets (B, T), in whole windows so that every position is tried."""
     stream = token_stream(trained.tokenizer, [text.encode() for text in _probe_texts(trained)])
     context = trained.model.config.context
-    return next(passes(stream.repeat(context // len(stream) + 1), context))
+    return next(micro_batches(stream.repeat(context // len(stream) + 1), context))
 
 
 def _probe_texts(trained: Trained) -> list[str]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from elastic_gpt.config import Config
 from elastic_gpt.distributed.worker_env import SIGNALS
 from elastic_gpt.errors import UserError, in_launch_words
-from elastic_gpt.machine import available_cores
+from elastic_gpt.machine import LOOPBACK, available_cores
 from elastic_gpt.rendezvous.client import Client
 from elastic_gpt.rendezvous.network import Listener, interface_of
 from elastic_gpt.rendezvous.options import Options
@@ -23,7 +23,6 @@ from elastic_gpt.rendezvous.registry import Registry
 from elastic_gpt.storage import Folder, redact
 
 SHUTDOWN_TIMEOUT_S = 300  # for the last snapshot; torchrun's own limit is 30 s
-LOOPBACK = "127.0.0.1"
 _WRAPPER = "elastic_gpt.launch.torchrun_wrapper"
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from elastic_gpt.model.gpt import GPT
 from elastic_gpt.tokenizer import Tokenizer
 
-TOKENS_PER_PASS = 2048
+TOKENS_PER_MICRO_BATCH = 2048
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def score(
     stream = token_stream(tokenizer, encoded).to(model.embedding.device)
     nats, done = 0.0, 0
     with torch.no_grad():
-        for inputs, targets in passes(stream, model.config.context):
+        for inputs, targets in micro_batches(stream, model.config.context):
             nats += model(inputs, targets).item()
             done += targets.numel()
             on_progress(done / (len(stream) - 1))
@@ -69,11 +69,11 @@ def token_stream(tokenizer: Tokenizer, documents: Sequence[bytes]) -> Tensor:
     return torch.from_numpy(np.concatenate([[tokenizer.end_of_text], ids], dtype=np.int64))
 
 
-def passes(stream: Tensor, context: int) -> Iterator[tuple[Tensor, Tensor]]:
+def micro_batches(stream: Tensor, context: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Inputs and targets (B, T). The last window is as short as what is left."""
     inputs, targets = stream[:-1], stream[1:]
     whole = len(inputs) // context * context
-    size = max(1, TOKENS_PER_PASS // context) * context
+    size = max(1, TOKENS_PER_MICRO_BATCH // context) * context
     for start in range(0, whole, size):
         span = slice(start, min(start + size, whole))
         yield inputs[span].view(-1, context), targets[span].view(-1, context)

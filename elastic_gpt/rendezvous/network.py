@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 import psutil
 
 from elastic_gpt.errors import UserError
+from elastic_gpt.machine import LOOPBACK
 from elastic_gpt.rendezvous.options import Options
 from elastic_gpt.rendezvous.records import NodeRecord
 
@@ -104,7 +105,7 @@ def _silent(peers: list[NodeRecord], timeout_s: float) -> set[str]:
     return silent
 
 
-def free_port(address: str = "127.0.0.1") -> int:
+def free_port(address: str = LOOPBACK) -> int:
     with serve(address) as server:
         return server.getsockname()[1]
 

@@ -7,7 +7,7 @@ from typing import Any
 from elastic_gpt.config import BUDGET_UNITS, flag, options
 from elastic_gpt.report.overview import Overview, aligned, printable
 from elastic_gpt.run.folder import Run
-from elastic_gpt.run.recipe import recipe_at
+from elastic_gpt.run.recipe import as_typed, recipe_at
 
 _FIGURES = ("step", "budget", "tokens seen", "loss", "held-out loss", "tokens/s", "cost")
 
@@ -37,7 +37,7 @@ class Comparison:
             if any(name in rows for rows in known):
                 columns[name] = [rows.get(name, "-") for rows in known]
         for name, values in self.differences.items():
-            columns[flag(name)] = [*map(_as_typed, values)]
+            columns[flag(name)] = [*map(as_typed, values)]
         return [tuple(columns), *zip(*columns.values(), strict=True)]
 
     def notes(self) -> list[str]:
@@ -76,7 +76,3 @@ def _data(run: Run, recipe: dict[str, Any]) -> tuple[dict[str, float], str]:
         weights = {source["fingerprint"]: source["weight"] for source in mix}
         return weights, " ".join(f"{source['data']}={source['weight']:g}" for source in mix)
     return {run.description.data_fingerprint: 1}, recipe.get("data", run.description.data_url)
-
-
-def _as_typed(value: object) -> str:
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

@@ -8,7 +8,7 @@ from functools import cache, partial
 
 from elastic_gpt.run.events import EVENTS_AT_THE_START, EventFile, event_file_names, generation_of
 from elastic_gpt.run.folder import Run
-from elastic_gpt.run.generations import Generation, Record
+from elastic_gpt.run.generations import FINAL_OUTCOMES, Generation, Record
 from elastic_gpt.storage import Folder
 
 _FILES_AT_THE_END = 3  # of each writer, in which its last step is looked for
@@ -35,7 +35,7 @@ class Span:
     @property
     def is_final(self) -> bool:
         """Whether the job was over after it, so that what follows is no pause."""
-        return self.outcome in ("finished", "stopped", "failed")
+        return self.outcome in FINAL_OUTCOMES
 
 
 def read_spans(run: Run, numbers: Sequence[int]) -> dict[int, Span | None]:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from elastic_gpt.config import BUDGET_UNITS, Budget
 from elastic_gpt.run.folder import Run
-from elastic_gpt.run.generations import Record
+from elastic_gpt.run.generations import FINAL_OUTCOMES, Record
 
 # Stock etcd takes about 45 s to form a group again after a node is lost.
 LONGEST_REGROUPING_S = 90.0
@@ -86,7 +86,7 @@ def _budget(start: Record, beat: Record, progress: Record) -> str | None:
 
 
 def _state(start: Record, beat: Record, end: Record | None, now: float) -> RunState:
-    if end and end["outcome"] in ("finished", "stopped", "failed"):
+    if end and end["outcome"] in FINAL_OUTCOMES:
         return end["outcome"]
     last_sign = max(record.get("time", 0) for record in (start, beat, end or {}))
     # Survivors may take one time-out to notice that the leader, and so the heartbeat, is gone.

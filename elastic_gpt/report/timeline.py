@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 from elastic_gpt.report.index import is_settled, read_index
 from elastic_gpt.report.spans import Span, read_spans
 from elastic_gpt.run.folder import Run
-from elastic_gpt.run.generations import Record
-
-_VANISHED = "all its workers vanished"
+from elastic_gpt.run.generations import VANISHED, Record
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ class Timeline:
                 time=span.began,
                 step=span.first_step,
                 world_size=span.world_size,
-                cause=(before.outcome == "signalled" and span.joined) or before.cause or _VANISHED,
+                cause=(before.outcome == "signalled" and span.joined) or before.cause or VANISHED,
                 fault=before.outcome in (None, "interrupted", "failed"),
                 pause_s=pause_s if span.steps else None,
                 steps_lost=0 if span.first_step is None else max(0, reached - span.first_step),

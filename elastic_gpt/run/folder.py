@@ -51,6 +51,11 @@ class Description:
     def config(self) -> Config:
         return Config.from_flat(self.options)
 
+    @property
+    def run_id(self) -> str:
+        """Not from the URL: a run may move, and a new one may take its place."""
+        return sha256(f"{self.created!r} {self.data_fingerprint}".encode())[:16]
+
     def differences(self, wanted: "Description", any_data: bool = False) -> list[str]:
         """Why `wanted` is another run than this one."""
         ours, theirs = self.config.fixed(), wanted.config.fixed()
@@ -127,6 +132,10 @@ class Run:
     def create(self, description: Description, tokenizer: bytes, held_out: Iterable[str]) -> None:
         self.folder.publish("tokenizer.json", tokenizer)
         self._write_held_out("held-out.jsonl", held_out)
+        self.write_description(description)
+
+    def write_description(self, description: Description) -> None:
+        """This is what makes the folder a run, so it comes last."""
         self.folder.publish_json("run.json", {"format": FORMAT, **asdict(description)})
 
     def add_held_out(self, fingerprint: str, documents: Iterable[str]) -> None:

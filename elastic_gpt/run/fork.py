@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 from elastic_gpt.errors import Error, StorageError, UserError
 from elastic_gpt.run.events import EventLog, standing_events
-from elastic_gpt.run.folder import FORMAT, Run
+from elastic_gpt.run.folder import Run
 from elastic_gpt.run.generations import Record, Replaced
 from elastic_gpt.run.recipe import Recipe, recipe_at
 from elastic_gpt.run.rollback import whole_snapshot
@@ -98,7 +98,7 @@ def _commit(run: Run, new: Run, step: int, record: Record, losses: Record) -> No
     description = dataclasses.replace(
         run.description, options=record["options"], created=time.time()
     )
-    new.folder.publish_json("run.json", {"format": FORMAT, **dataclasses.asdict(description)})
+    new.write_description(description)
 
 
 def _recipe(run: Run, generation: int) -> Record:

@@ -23,6 +23,8 @@ Record = dict[str, Any]
 Request = Literal["stop", "hand-over"]
 # How a generation ended, most telling first: workers may record different views of one end.
 Outcome = Literal["finished", "stopped", "failed", "signalled", "interrupted"]
+FINAL_OUTCOMES = ("finished", "stopped", "failed")  # after these, the job starts no other
+VANISHED = "all its workers vanished"  # the cause of an end that nobody recorded
 
 
 class Replaced(Error):

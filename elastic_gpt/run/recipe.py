@@ -139,7 +139,7 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Change]
 
 def describe(change: Change) -> str:
     """A record of `changes` as a sentence."""
-    name, before, after = change["option"], _show(change["before"]), _show(change["after"])
+    name, before, after = change["option"], as_typed(change["before"]), as_typed(change["after"])
     if name == "budget":
         if change["before"] is None:
             return f"The budget is now {after}."
@@ -160,8 +160,7 @@ def _budget(flat: Mapping[str, Any]) -> dict[str, Any] | None:
     return next(({"unit": unit, "amount": flat[unit]} for unit in given), None)
 
 
-def _show(value: Any) -> str:
-    """As it would be typed."""
+def as_typed(value: Any) -> str:
     if isinstance(value, dict):
         return str(Budget(**value))
     if value is None or isinstance(value, bool):

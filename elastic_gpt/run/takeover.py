@@ -7,7 +7,13 @@ from contextlib import suppress
 
 from elastic_gpt.errors import Error, StorageError, UserError, warn
 from elastic_gpt.run.folder import Run
-from elastic_gpt.run.generations import HEARTBEAT_INTERVAL_S, Generation, Record
+from elastic_gpt.run.generations import (
+    FINAL_OUTCOMES,
+    HEARTBEAT_INTERVAL_S,
+    VANISHED,
+    Generation,
+    Record,
+)
 
 LONE_JOB = "process-"  # begins the id of a job that has no launcher
 # Workers that may be cut off from a live group outwait its hand-over to a leader that can write.
@@ -92,7 +98,7 @@ def check_for_progress(run: Run, current: Generation, job: str) -> None:
     for number in range(current.number - 1, 0, -1):
         generation = run.generations[number]
         start = generation.start()
-        end = generation.end() or {"outcome": "interrupted", "cause": "all its workers vanished"}
+        end = generation.end() or {"outcome": "interrupted", "cause": VANISHED}
         trained = any(beat.get("steps_taken") for beat in generation.heartbeats())
         if trained or end["outcome"] != "interrupted" or start.get("job") != job:
             return
@@ -130,7 +136,7 @@ def _wait_while_live(run: Run, heartbeat: _Heartbeat, can_train: bool) -> None:
 
 
 def _refuse_if_live(run: Run, heartbeat: _Heartbeat, can_join: bool) -> None:
-    if heartbeat.end and heartbeat.end["outcome"] in ("finished", "stopped", "failed"):
+    if heartbeat.end and heartbeat.end["outcome"] in FINAL_OUTCOMES:
         return
     job = heartbeat.start.get("job")
     warn(f"another job last trained {run}; watching its heartbeat for {heartbeat.quiet_s:g} s")

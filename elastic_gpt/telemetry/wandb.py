@@ -1,7 +1,6 @@
 """Events as a Weights & Biases run: one run for all generations, and never in training's way."""
 
 import contextlib
-import hashlib
 import importlib.util
 import os
 import threading
@@ -60,11 +59,9 @@ class Tracker:
         import wandb
 
         description = self._run.description
-        # Not from the URL: a run may move, and a new one may take its place.
-        identity = f"{description.created!r} {description.data_fingerprint}"
         tracked = wandb.init(
             project=self._project,
-            id=hashlib.sha256(identity.encode()).hexdigest()[:16],
+            id=description.run_id,
             resume="allow",
             name=os.environ.get("WANDB_NAME") or str(self._run).rpartition("/")[2],
             dir=os.environ.get("WANDB_DIR") or cache_folder(),

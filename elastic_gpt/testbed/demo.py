@@ -8,6 +8,7 @@ from pathlib import Path
 from elastic_gpt.data.prepare import prepare
 from elastic_gpt.data.tinystories import fetch_validation
 from elastic_gpt.errors import Error
+from elastic_gpt.machine import LOOPBACK
 from elastic_gpt.rendezvous.network import free_port
 from elastic_gpt.report.status import read_status
 from elastic_gpt.run.events import history
@@ -73,7 +74,7 @@ def _rendezvous(stack: ExitStack, folder: Path) -> tuple[list[str], list[list[st
         etcd = stack.enter_context(Etcd(folder / "etcd"))
         return elastic_flags("etcd3", etcd.endpoint, "1:2"), [[], []]
     _say("etcd is not installed, so using torchrun's c10d store, which lives in the first node")
-    endpoint = f"127.0.0.1:{free_port('127.0.0.1')}"
+    endpoint = f"{LOOPBACK}:{free_port()}"
     roles = [[f"--rdzv-conf={_C10D},is_host={host}"] for host in (1, 0)]
     return [*elastic_flags("c10d", endpoint, "1:2"), "--max-restarts=3"], roles
 

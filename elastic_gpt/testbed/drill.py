@@ -9,6 +9,7 @@ from pathlib import Path
 
 from elastic_gpt.data.prepare import prepare
 from elastic_gpt.errors import Error
+from elastic_gpt.machine import LOOPBACK
 from elastic_gpt.report.status import Status, read_status
 from elastic_gpt.run.folder import Run
 from elastic_gpt.testbed.demo import write_reference_text
@@ -17,8 +18,8 @@ from elastic_gpt.testbed.faults import Recovery, Saboteur, useful_seconds
 from elastic_gpt.testbed.hosts import Network
 from elastic_gpt.testbed.job import TRAINER, LocalJob, elastic_flags
 
-# Small, so that the drill's time goes into faults. Dropout and six passes a step make any lost,
-# repeated or reordered sequence show in the weights.
+# Small, so that the drill's time goes into faults. Dropout and six micro-batches a step make any
+# lost, repeated or reordered sequence show in the weights.
 DRILL_MODEL = "--model.layers=2 --model.width=64 --model.context=64 --model.dropout=0.1"
 DRILL_STEP = "--batch=2 --global-batch=12 --snapshot-every=2s --device=cpu"
 # At a constant rate, the first steps of an endless run are a whole run with a smaller budget.
@@ -60,7 +61,7 @@ class Drill:
         run = Run(self.out)
         with ExitStack() as stack:
             network = stack.enter_context(Network()) if self.use_hosts else None
-            address = network.address if network else "127.0.0.1"
+            address = network.address if network else LOOPBACK
             etcd = stack.enter_context(Etcd(self.folder / "etcd", address))
             launch = elastic_flags(self.backend, etcd.endpoint, f"1:{self.nodes}")
             script = [*TRAINER, *flags, ENDLESS, f"--out={self.out}"]

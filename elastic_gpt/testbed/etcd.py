@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Self
 
 from elastic_gpt.errors import Error, UserError
+from elastic_gpt.machine import LOOPBACK
 from elastic_gpt.waiting import wait_for
 
 _READY = "ready to serve client requests"
@@ -32,7 +33,7 @@ class Etcd:
     """
 
     def __init__(
-        self, folder: Path | str, address: str = "127.0.0.1", flags: Sequence[str] = ()
+        self, folder: Path | str, address: str = LOOPBACK, flags: Sequence[str] = ()
     ) -> None:
         binary = find_etcd()
         if binary is None:

@@ -13,6 +13,7 @@ from typing import NamedTuple, Self, TypeVar
 import psutil
 
 from elastic_gpt.errors import Error
+from elastic_gpt.machine import LOOPBACK
 from elastic_gpt.run.folder import Run
 from elastic_gpt.testbed.hosts import Host
 from elastic_gpt.testbed.nodes import Node
@@ -88,7 +89,7 @@ class LocalJob(contextlib.ExitStack):
         env: Mapping[str, str] | None = None,
     ) -> Node:
         """Start a node, with flags of its own for torchrun and for the script."""
-        address = f"--local-addr={host.address if host else '127.0.0.1'}"
+        address = f"--local-addr={host.address if host else LOOPBACK}"
         words = [*self._launch, address, *launch, *self._script, *arguments]
         loopback = {} if host else {"GLOO_SOCKET_IFNAME": _loopback_interface()}
         name = f"node{len(self.nodes)}"

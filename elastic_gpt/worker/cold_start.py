@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import time
 from collections.abc import Iterator
 
@@ -112,8 +111,7 @@ def take_over(
         run.add_held_out(source.dataset.fingerprint, _held_out_text(source.dataset))
     for change in record["changes"]:
         warn(recipe.describe(change))
-    identity = f"{run.description.created!r} {run.description.data_fingerprint}"
-    return generation.number, hashlib.sha256(identity.encode()).hexdigest()[:16], record["era"]
+    return generation.number, run.description.run_id, record["era"]
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from elastic_gpt.model.scoring import passes
+from elastic_gpt.model.scoring import micro_batches
 from tests.use.runs import (
     HELD_OUT,
     ROTARY,
@@ -25,7 +25,7 @@ def rows(cli, *arguments):
 
 @given(length=st.integers(2, 9000), context=st.integers(1, 3000))
 def test_every_token_is_a_target_once(length, context):
-    cut = list(passes(torch.arange(length), context))
+    cut = list(micro_batches(torch.arange(length), context))
     assert torch.equal(torch.cat([t.flatten() for _, t in cut]), torch.arange(1, length))
     assert all(torch.equal(x + 1, t) and x.shape[1] <= context for x, t in cut)
 

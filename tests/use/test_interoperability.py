@@ -21,7 +21,7 @@ from elastic_gpt.cli import main
 from elastic_gpt.data.sources import read_documents
 from elastic_gpt.export.onnx_files import EIGHT_BIT_FILE, FP32_FILE, onnx_logits
 from elastic_gpt.model.generation import generate
-from elastic_gpt.model.scoring import passes, score, token_stream
+from elastic_gpt.model.scoring import micro_batches, score, token_stream
 from tests.use.runs import SHAPES, load, make_run
 
 pytestmark = pytest.mark.slow
@@ -42,7 +42,7 @@ def subject(request, tmp_path_factory):
     more = read_documents(os.environ["CHECK_TEXT"].split()) if "CHECK_TEXT" in os.environ else []
     question = {
         "texts": [*held_out, *more],
-        "windows": next(passes(stream, model.config.context))[0].tolist(),
+        "windows": next(micro_batches(stream, model.config.context))[0].tolist(),
         "prompts": PROMPTS,
         "new_tokens": min(100, model.config.context - 20),
     }
@@ -124,7 +124,7 @@ def test_the_loss_in_onnx_runtime(subject):
     ours = score(trained.model, trained.tokenizer, trained.run.held_out())
     for file, tolerance in ((FP32_FILE, 1e-3), (EIGHT_BIT_FILE, 0.02 * ours.loss)):
         nats = 0
-        for inputs, targets in passes(subject.stream, trained.model.config.context):
+        for inputs, targets in micro_batches(subject.stream, trained.model.config.context):
             logits = onnx_logits(subject.folder / file, inputs).flatten(0, 1)
             nats += functional.cross_entropy(logits, targets.flatten(), reduction="sum").item()
         size = (subject.folder / file).stat().st_size
