@@ -5,18 +5,14 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from elastic_gpt.cli.arguments import Parser, positive_int
-from elastic_gpt.data.mixture import count_sequences, single_source_history
 from elastic_gpt.data.sources import read_documents
 from elastic_gpt.errors import UserError, warn
 from elastic_gpt.model.source import Source
 from elastic_gpt.run.folder import Run
 from elastic_gpt.run.recipe import Recipe
-
-if TYPE_CHECKING:
-    from elastic_gpt.model.trained import Trained
 
 Row = dict[str, Any]
 
@@ -68,15 +64,6 @@ def _mixed_held_out(run: Run) -> list[tuple[Row, Iterable[str]]]:
     return [(source, documents) for source, documents in texts if any(documents)]
 
 
-def _epochs(trained: "Trained", mixed: Row) -> float:
-    """How often a snapshot's run has gone through one source of the mixture."""
-    description, progress = trained.run.description, trained.snapshot.progress
-    history = progress.get("mixture") or single_source_history(description.data_fingerprint)
-    counts = count_sequences(history, description.config.seed, progress["position"])
-    windows = (mixed["train_tokens"] - 1) // description.config.model.context
-    return counts[mixed["fingerprint"]] / max(1, windows)
-
-
 def _first_characters(documents: Iterable[str], count: int) -> Iterator[str]:
     for document in documents:
         yield document[:count]
@@ -101,7 +88,7 @@ def _evaluate(source: Source, documents: Sequence[str], device: str, mixed: Row)
         )
     return {
         "run": str(source.run),
-        **({"source": mixed["data"], "epochs": _epochs(trained, mixed)} if mixed else {}),
+        **({"source": mixed["data"], "epochs": trained.epochs(mixed)} if mixed else {}),
         "step": trained.snapshot.name.step,
         "snapshot": str(trained.snapshot.name),
         "loss": result.loss,

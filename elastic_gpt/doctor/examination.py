@@ -14,6 +14,7 @@ from elastic_gpt.launch.checks import check_request
 from elastic_gpt.launch.plan import Cluster, count_workers, make_plan
 from elastic_gpt.run.folder import Run
 from elastic_gpt.run.recipe import Data
+from elastic_gpt.run.sources import Sources
 from elastic_gpt.storage import redact
 
 Check = Callable[[], Iterator[Finding]]
@@ -66,8 +67,9 @@ class Examination:
         run = Run(self._out or "memory://no-run")
         wanted = check_request(run, self._data, self._config)
         self._config, self._vocab_size = wanted.config, wanted.vocab_size
-        counts = f"{wanted.train_tokens:,} training tokens, vocabulary {wanted.vocab_size:,}"
-        yield Finding("ok", "data", f"{wanted.data_url}: {counts}")
+        sources = Sources.open(self._data)
+        counts = f"{sources.train_tokens:,} training tokens, vocabulary {wanted.vocab_size:,}"
+        yield Finding("ok", "data", f"{sources}: {counts}")
 
     def _memory(self) -> Iterator[Finding]:
         nodes = self._cluster.max_nodes

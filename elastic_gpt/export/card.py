@@ -10,6 +10,7 @@ from elastic_gpt.export.push import Repository
 from elastic_gpt.model.generation import generate
 from elastic_gpt.model.trained import Trained
 from elastic_gpt.run.events import latest_loss
+from elastic_gpt.run.generations import Record
 
 EXAMPLE_TOKENS = 60
 
@@ -77,15 +78,14 @@ def _facts(trained: Trained) -> dict[str, str]:
     description, model = trained.run.description, trained.model
     config, shape, step = description.config, model.config, trained.snapshot.name.step
     tokens = step * config.tokens_per_step
+    epochs = "" if _is_mixed(trained) else f"{tokens / description.train_tokens:.3g} epochs, "
     facts = {
         "Size": f"{model.parameter_count():,} parameters: {shape.layers} layers, {shape.heads} "
         f"heads, width {shape.width}, {shape.positions} positions, of the {shape.family} family",
         "Context": f"{shape.context:,} tokens, from a vocabulary of {model.vocab_size:,}",
-        "Data": f"{_plain(last_name(description.data_url))}, {description.train_tokens:,} tokens "
-        f"(fingerprint `{description.data_fingerprint[:12]}`)",
-        "Training": f"{tokens:,} tokens in {step:,} steps ({tokens / description.train_tokens:.3g} "
-        f"epochs, {trained.snapshot.progress['seconds'] / 60:,.1f} minutes), with "
-        f"{config.optimizer.name}",
+        "Data": _data(trained),
+        "Training": f"{tokens:,} tokens in {step:,} steps ({epochs}"
+        f"{trained.snapshot.progress['seconds'] / 60:,.1f} minutes), with {config.optimizer.name}",
     }
     if source := config.init_from:
         on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)
@@ -95,6 +95,43 @@ def _facts(trained: Trained) -> dict[str, str]:
             facts[name] = f"{event['loss']:.3f} nats a token, at step {event['step']:,}"
     facts["Weights"] = f"`{trained.snapshot.weights_sha256}`, as `elastic-gpt status` shows them"
     return facts
+
+
+def _is_mixed(trained: Trained) -> bool:
+    return "mixture" in trained.snapshot.progress
+
+
+def _data(trained: Trained) -> str:
+    """Every data set that the snapshot has drawn on, also one that has left the mixture since."""
+    description = trained.run.description
+    first: Record = {
+        "data": description.data_url,
+        "fingerprint": description.data_fingerprint,
+        "train_tokens": description.train_tokens,
+    }
+    if not _is_mixed(trained):
+        return _data_set(first)
+    drawn, known = +trained.sequences(), {first["fingerprint"]: first}
+    for number in range(trained.snapshot.name.generation, 0, -1):
+        if drawn.keys() <= known.keys():
+            break
+        mix = trained.run.generations[number].start().get("mix", [])
+        known = {source["fingerprint"]: source for source in mix} | known
+    parts = []
+    for fingerprint, count in drawn.most_common():
+        if source := known.get(fingerprint):
+            name = f"{_data_set(source)}, for {trained.epochs(source):.3g} epochs"
+        else:  # it was only in the run that this one is a fork of
+            name = f"a data set with the fingerprint `{fingerprint[:12]}`"
+        parts.append(f"{100 * count / drawn.total():.3g}% from {name}")
+    return "; ".join(parts)
+
+
+def _data_set(source: Record) -> str:
+    return (
+        f"{_plain(last_name(source['data']))}, {source['train_tokens']:,} tokens "
+        f"(fingerprint `{source['fingerprint'][:12]}`)"
+    )
 
 
 def _python(example: Example, repository: Repository | None) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -64,6 +65,33 @@ def test_a_run_goes_on_as_a_mixture_and_repeats_no_text(
     rows = {row["source"]: row for row in json.loads(capsys.readouterr().out)}
     assert rows[code_data]["epochs"] == pytest.approx(epochs)
     assert rows[code_data]["loss"] > rows[story_data]["loss"]
+
+
+def test_the_card_and_doctor_name_every_source(story_data, code_data, tmp_path, capsys):
+    run = tmp_path / "run"
+    elastic_gpt.fit({story_data: 1, code_data: 1}, run, **small(steps=4))
+    elastic_gpt.fit(story_data, run, steps=8)  # the code has left, and has been trained on
+    assert main(["fork", str(run), "--to", str(tmp_path / "fork")]) == 0
+    stories, code = (Dataset.open(data) for data in (story_data, code_data))
+
+    def data_in_the_card(of):
+        assert main(["export", str(of), "--to", f"{of}-model"]) == 0
+        return re.search(r"Data:\*\* (.*)", Path(f"{of}-model/README.md").read_text())[1]
+
+    first, second = data_in_the_card(run).split("; ")
+    epochs = 22 / ((len(code.train) - 1) // 16)
+    assert first.startswith("75% from") and stories.fingerprint[:12] in first
+    assert second == (
+        f"25% from data, {len(code.train):,} tokens (fingerprint `{code.fingerprint[:12]}`), "
+        f"for {epochs:.3g} epochs"
+    )
+    assert f"25% from a data set with the fingerprint `{code.fingerprint[:12]}`" in (
+        data_in_the_card(tmp_path / "fork")
+    )
+
+    main(["doctor", f"--mix={story_data}=3", f"--mix={code_data}=1"])
+    both = f"{story_data} (75%) and {code_data} (25%): {len(stories.train) + len(code.train):,} "
+    assert both in capsys.readouterr().out
 
 
 def test_mistakes_in_a_mixture_come_before_the_run(story_data, code_data, tmp_path):
