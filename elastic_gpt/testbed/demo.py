@@ -1,7 +1,5 @@
 """The demo: train on two local nodes, kill one, bring it back, and tell what happened."""
 
-import itertools
-import statistics
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,12 +9,13 @@ from elastic_gpt.errors import Error
 from elastic_gpt.machine import LOOPBACK
 from elastic_gpt.rendezvous.network import free_port
 from elastic_gpt.report.status import read_status
+from elastic_gpt.report.timeline import TimelineReader
 from elastic_gpt.run.events import history
 from elastic_gpt.run.folder import Run
 from elastic_gpt.testbed.etcd import Etcd, find_etcd
 from elastic_gpt.testbed.job import TRAINER, LocalJob, elastic_flags
 
-# The recipe that gets furthest in two minutes; docs/benchmarks.md compares it with the default.
+# In two minutes this gets much further than the default recipe.
 RECIPE = "--optimizer.name=muon --optimizer.lr=8e-3 --schedule.shape=cooldown"
 WATCHING = "--schedule.warmup-steps=20 --log-every=1 --eval-tokens=16384 --sample-tokens=120"
 SHOW_EVERY = 20
@@ -87,15 +86,13 @@ def _train_until(job: LocalJob, run: Run, seconds_left: float) -> None:
 def _tell_what_happened(job: LocalJob, run: Run) -> None:
     redone = job.steps_redone()
     _say("What happened")
-    pairs = list(itertools.pairwise(job.steps))
-    for before, after in pairs:
-        if before.world != after.world:
-            change = "a node joined" if after.world > before.world else "a node was lost"
-            gaps = [b.time - a.time for a, b in pairs if a.world == b.world == after.world]
-            pause_s = max(0.0, after.time - before.time - statistics.median(gaps or [0.0]))
+    timeline = TimelineReader(run).read()
+    for before, now in zip(timeline.spans, timeline.restarts(), strict=False):
+        if before.world_size != now.world_size and now.pause_s is not None:
+            change = "a node joined" if now.world_size > before.world_size else "a node was lost"
             print(
-                f"  After step {before.step} {change}. Training paused for {pause_s:.2f} s, and "
-                f"went on with step {after.step} on {after.world} of 2 nodes."
+                f"  After step {now.step} {change}. Training paused for {now.pause_s:.2f} s, and "
+                f"went on with {now.world_size} of 2 nodes."
             )
     last = {event["kind"]: event for event in history(run.folder)}
     print(f"  {job.steps[-1].step} steps were made, and {redone} had to be made again.")

@@ -122,7 +122,7 @@ def assert_lost_and_regained_a_node(output):
     assert re.search(
         r"a node was lost. Training paused for [\d.]+ s(.|\n)*a node joined", output
     ), output
-    assert "A sample" in output
+    assert "paused for 0.00 s" not in output and "A sample" in output
 
 
 @pytest.mark.slow
