@@ -23,7 +23,7 @@ PATIENCE_S = 240
 def command(data, out, options, workers=None, launcher=("--standalone",)):
     torchrun = ["-m", "torch.distributed.run", *launcher, f"--nproc-per-node={workers}"]
     start = [sys.executable, *(torchrun if workers else []), HOOKED]
-    return [*start, f"--data={data}", f"--out={out}", *flags(options)]
+    return [*start, *data_flags(data), f"--out={out}", *flags(options)]
 
 
 def train(data, out, options, workers=None, *, faults=(), env=None, code=0, **keywords):

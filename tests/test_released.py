@@ -6,6 +6,8 @@ Nothing in tests/stored/ ever changes. A new format, or a release's new flags, g
 import json
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,8 @@ from elastic_gpt.data.dataset import Dataset
 from elastic_gpt.rendezvous.regroup import find_regrouper
 from elastic_gpt.tokenizer import BytePairTokenizer, Tokenizer
 from tests.jobs import logged, train
+
+PER_NODE = ["--device=cpu", "--precision=fp32"]
 
 
 @pytest.fixture(params=sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda p: p.name)
@@ -32,15 +36,24 @@ def test_a_stored_run_opens_whole(expected, capsys):
     assert "verified" in printed("snapshots", "run", "--verify")
     status = json.loads(printed("status", "run", "--json"))
     assert {key: status[key] for key in expected["status"]} == expected["status"]
-    (score,) = json.loads(printed("eval", "run", "--json"))
+    score = json.loads(printed("eval", "run", "--json"))[-1]  # a mixture has one for each source
     for key, value in expected["eval"].items():
         assert score[key] == (pytest.approx(value, 1e-4) if isinstance(value, float) else value)
 
 
 def test_a_stored_run_trains_on_as_it_would_have(expected):
     """The losses depend on the order of the data, the moments and the schedule."""
-    output = train("data", "run", {"config": "options.yaml", "steps": 24})
+    data = expected.get("mix", "data")
+    output = train(data, "run", {"config": "options.yaml", "steps": 24})
     assert list(logged(output).values()) == pytest.approx(expected["next_losses"], abs=3e-4)
+
+
+def test_a_stored_run_resumes_with_the_options_that_it_remembers(expected, capsys):
+    assert main(["snapshots", "run"]) == 0
+    assert re.findall(r"step (\d+) .* pinned", capsys.readouterr().out) == expected.get("pins", [])
+    command = [sys.executable, "-m", "elastic_gpt", "train", "--out=run", "--steps=24"]
+    output = subprocess.run([*command, *PER_NODE], capture_output=True, text=True, check=True)
+    assert list(logged(output.stdout).values()) == pytest.approx(expected["next_losses"], abs=3e-4)
 
 
 def test_no_flag_has_gone(expected, capsys):
