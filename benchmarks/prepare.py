@@ -127,7 +127,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--text", metavar="SOURCE", help="default: the installed packages' Python files")
     add("--mb", type=positive_int, default=100, help="of text that does not repeat (default: 100)")
     add("--times", type=positive_int, default=10, help="for the larger input (default: 10)")
-    add("--rounds", type=positive_int, default=1, help="each figure is their median (default: 1)")
+    add("--rounds", type=positive_int, default=3, help="each figure is their median (default: 3)")
     add("--peer-python", default=sys.executable, help="an interpreter that has the peer")
     options = parser.parse_args(argv)
     print(f"{available_cores()} cores, load {os.getloadavg()[0]:.1f}")

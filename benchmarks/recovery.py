@@ -56,7 +56,7 @@ def plot(results: dict[str, Row], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 2.3 * len(results) + 0.6), layout="constrained")
-    panels = figure.subplots(len(results), sharex=True, squeeze=False)[:, 0]
+    panels = figure.subplots(len(results), sharex=True, sharey=True, squeeze=False)[:, 0]
     for axes, (name, result) in zip(panels, results.items(), strict=True):
         zero = result["jobs"][0][0][0]
         for steps in result["jobs"]:
@@ -69,9 +69,9 @@ def plot(results: dict[str, Row], title: str, path: Path) -> None:
             axes.text(
                 row["time"] - zero, 0.98, label, transform=axes.get_xaxis_transform(), **style
             )
-        axes.set(ylabel="step", ylim=(0, 1.3 * axes.get_ylim()[1]))  # with room for the labels
+        axes.set_ylabel("step")
         axes.set_title(SET_UPS[name].title, loc="left")
-    panels[-1].set_xlabel("seconds")
+    panels[-1].set(xlabel="seconds", ylim=(0, 1.3 * panels[-1].get_ylim()[1]))  # room for labels
     figure.suptitle(title)
     figure.savefig(path, dpi=110)
     print(f"wrote {path}")
