@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from elastic_gpt.cli.arguments import Parser, positive_int
 from elastic_gpt.cli.option_values import parse_value
-from elastic_gpt.data.account import Account
+from elastic_gpt.data.account import Account, counted
 from elastic_gpt.data.progress import Progress, shown_progress
 from elastic_gpt.errors import UserError, warn
 
@@ -176,7 +176,7 @@ def _with_downloads(options: argparse.Namespace, progress: Progress) -> tuple[li
 def _summarize(manifest: Manifest, out: str, seconds: float) -> None:
     for name, split in (("train", manifest.train), ("valid", manifest.valid)):
         print(
-            f"{name}: {split.documents:,} documents, {split.bytes:,} bytes, "
+            f"{name}: {counted(split.documents, 'document')}, {split.bytes:,} bytes, "
             f"{split.tokens:,} tokens ({split.bytes / split.tokens:.2f} bytes a token)"
         )
     print(

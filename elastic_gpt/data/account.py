@@ -74,11 +74,9 @@ class Account:
         return lines
 
     def summary(self) -> list[str]:
-        read = (f"{_counted(n, 'file')} of {form}" for form, n in self.tally.read.items() if n)
+        read = (f"{counted(n, 'file')} of {form}" for form, n in self.tally.read.items() if n)
         lines = [f"read {', '.join(read)}", *self.omissions()]
-        if skipped := [
-            _counted(count, f"bad {unit}") for unit, count in self.tally.skipped.items()
-        ]:
+        if skipped := [counted(count, f"bad {unit}") for unit, count in self.tally.skipped.items()]:
             lines.append(f"skipped {' and '.join(skipped)}")
         return lines
 
@@ -88,5 +86,5 @@ def _add_one(counts: dict[str, int], key: str) -> int:
     return counts[key]
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -39,6 +39,11 @@ class Sources:
     def share(self, source: Source) -> float:
         return source.weight / sum(other.weight for other in self.sources)
 
+    def label(self, source: Source) -> str:
+        """For its curves, which must go on when a resume or another node has another path to it."""
+        names = [place.rstrip("/").rpartition("/")[2] for place in self.places]
+        return (names if len(set(names)) == len(names) else self.places)[self.sources.index(source)]
+
     def describe(self, run: Run, config: Config) -> Description:
         """The run that is asked for. Raises unless it can be created or resumed at `run`."""
         existing = run.read_description()

@@ -79,8 +79,9 @@ class Participation:
         total = sum(weight for weight, _ in known)
         mean = sum(weight * loss for weight, loss in known) / total if total else None
         epochs = mixture.epochs(replica.state.progress.position)
-        each = {s.name: {"loss": loss, "epochs": epochs[s.name]} for s, loss in losses}
-        replica.metrics.evaluation(mean, sample, each if replica.task.data.is_mixture else {})
+        data = replica.task.data
+        each = {data.label(s): {"loss": loss, "epochs": epochs[s.name]} for s, loss in losses}
+        replica.metrics.evaluation(mean, sample, each if data.is_mixture else {})
 
     def _reason_to_exit(self, votes: Votes) -> ExitReason | None:
         state = self.replica.state

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,18 @@ def test_a_run_goes_on_as_a_mixture_and_repeats_no_text(
     rows = {row["source"]: row for row in json.loads(capsys.readouterr().out)}
     assert rows[code_data]["epochs"] == pytest.approx(epochs)
     assert rows[code_data]["loss"] > rows[story_data]["loss"]
+
+
+def test_a_source_keeps_its_curve_whatever_path_leads_to_it(
+    story_data, code_data, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(story_data, "stories")
+    shutil.copytree(code_data, "code")
+    elastic_gpt.fit({"stories": 1, "./code/": 1}, "run", **small(steps=2))
+    elastic_gpt.fit(None, "run", steps=4)  # which remembers absolute paths
+    for name in ("stories", "code"):
+        assert [step for step, _ in curve("run", f"sources/{name}/loss")] == [2, 4]
 
 
 def test_the_card_and_doctor_name_every_source(story_data, code_data, tmp_path, capsys):
