@@ -30,7 +30,7 @@ test: $(READY)
 	$(VENV)/bin/pytest -n $(JOBS) --dist worksteal -m "not slow"
 
 test-slow: $(READY)
-	$(VENV)/bin/pytest -n $(JOBS) --dist worksteal -m slow
+	$(VENV)/bin/pytest -n $(JOBS) --maxschedchunk 1 -m slow
 
 lint: $(READY)
 	$(VENV)/bin/ruff check .
