@@ -69,6 +69,12 @@ def test_a_node_does_not_inherit_the_leaders_hardware():
     assert joiner.shared() == leader.shared()
 
 
+@pytest.mark.parametrize("words", ["--batch auto", "--config d2"])
+def test_an_automatic_micro_batch_is_remembered(words):
+    begin(f"--data data {words}")
+    assert (ask().config.batch, ask("--batch 2").config.batch) == ("auto", 2)
+
+
 @pytest.mark.parametrize("mode", ["--exact", "--parallel fsdp"])
 def test_what_all_nodes_must_share_is_remembered(mode):
     leader = begin(f"--data data {mode} --batch 4 --precision fp32 --device cpu")

@@ -50,6 +50,8 @@ class Recipe:
             # The source decided the shape when the run began, whatever the preset said.
             given = {name: value for name, value in given.items() if name not in SHAPE}
         forgotten = per_node_options(self.options | given)
+        if self.options.get("batch") == "auto":  # which suits any machine
+            forgotten.discard("batch")
         return override({n: v for n, v in self.options.items() if n not in forgotten}, given)
 
     def find_data(self) -> Data:
