@@ -6,7 +6,7 @@ from pathlib import Path
 from elastic_gpt.data.prepare import prepare
 from elastic_gpt.data.tinystories import fetch_validation
 from elastic_gpt.errors import Error
-from elastic_gpt.machine import LOOPBACK
+from elastic_gpt.machine import LOOPBACK, available_cores
 from elastic_gpt.rendezvous.network import free_port
 from elastic_gpt.report.status import read_status
 from elastic_gpt.report.timeline import TimelineReader
@@ -20,8 +20,12 @@ RECIPE = "--optimizer.name=muon --optimizer.lr=8e-3 --schedule.shape=cooldown"
 WATCHING = "--schedule.warmup-steps=20 --log-every=1 --eval-tokens=16384 --sample-tokens=120"
 SHOW_EVERY = 20
 _C10D = "last_call_timeout=1,keep_alive_interval=2,keep_alive_max_attempt=3"
-# Or, on c10d, a node that joins later waits for an address that was announced in round 0 alone.
-_ENVIRONMENT = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+_ENVIRONMENT = {
+    # Or, on c10d, a node that joins later waits for an address that was announced in round 0 alone.
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    # Or the survivor takes every core, and its threads wait for each other while the other starts.
+    "OMP_NUM_THREADS": str(max(1, available_cores() // 2)),
+}
 
 
 def write_reference_text(folder: Path) -> Path:
@@ -94,6 +98,8 @@ def _tell_what_happened(job: LocalJob, run: Run) -> None:
                 f"  After step {now.step} {change}. Training paused for {now.pause_s:.2f} s, and "
                 f"went on with {now.world_size} of 2 nodes."
             )
+    if timeline.spans[-1].world_size < 2:
+        print("  The time was up before the node had started again; give more --minutes.")
     last = {event["kind"]: event for event in history(run.folder)}
     print(f"  {job.steps[-1].step} steps were made, and {redone} had to be made again.")
     if "eval" in last:

@@ -128,9 +128,7 @@ def assert_lost_and_regained_a_node(output):
 @pytest.mark.slow
 def test_the_demo_on_a_file(tmp_path):
     text = write_stories(tmp_path / "my text.txt", count=4000)
-    assert_lost_and_regained_a_node(
-        Command(tmp_path, "demo", "--text", text, "--minutes=1").finish()
-    )
+    assert_lost_and_regained_a_node(Command(tmp_path, "demo", "--text", text).finish())
 
 
 @pytest.mark.slow
@@ -140,6 +138,6 @@ def test_the_demo_without_a_network_or_etcd(tmp_path):
         "demo.find_etcd = lambda: None; sys.exit(cli.main())"
     )
     offline = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "ELASTIC_GPT_CACHE": str(tmp_path)}
-    output = Command(tmp_path, "demo", "--minutes=1", python=("-c", hide_etcd), **offline).finish()
+    output = Command(tmp_path, "demo", python=("-c", hide_etcd), **offline).finish()
     assert "reference text of Python" in output and "c10d store" in output
     assert_lost_and_regained_a_node(output)
