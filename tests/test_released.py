@@ -36,7 +36,8 @@ def test_a_stored_run_opens_whole(expected, capsys):
     assert "verified" in printed("snapshots", "run", "--verify")
     status = json.loads(printed("status", "run", "--json"))
     assert {key: status[key] for key in expected["status"]} == expected["status"]
-    score = json.loads(printed("eval", "run", "--json"))[-1]  # a mixture has one for each source
+    *others, score = json.loads(printed("eval", "run", "--json"))
+    assert 1 + len(others) == len(expected.get("mix", ["data"]))  # one for each source
     for key, value in expected["eval"].items():
         assert score[key] == (pytest.approx(value, 1e-4) if isinstance(value, float) else value)
 
