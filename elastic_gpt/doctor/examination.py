@@ -14,7 +14,6 @@ from elastic_gpt.launch.checks import check_request
 from elastic_gpt.launch.plan import Cluster, count_workers, make_plan
 from elastic_gpt.run.folder import Run
 from elastic_gpt.run.recipe import Data
-from elastic_gpt.run.sources import Sources
 from elastic_gpt.storage import redact
 
 Check = Callable[[], Iterator[Finding]]
@@ -65,9 +64,8 @@ class Examination:
 
     def _request(self) -> Iterator[Finding]:
         run = Run(self._out or "memory://no-run")
-        wanted = check_request(run, self._data, self._config)
+        wanted, sources = check_request(run, self._data, self._config)
         self._config, self._vocab_size = wanted.config, wanted.vocab_size
-        sources = Sources.open(self._data)
         counts = f"{sources.train_tokens:,} training tokens, vocabulary {wanted.vocab_size:,}"
         yield Finding("ok", "data", f"{sources}: {counts}")
 

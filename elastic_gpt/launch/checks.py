@@ -14,7 +14,7 @@ from elastic_gpt.telemetry.wandb import require_wandb
 from elastic_gpt.training.schedule import Progress
 
 
-def check_request(run: Run, data: Data, config: Config) -> Description:
+def check_request(run: Run, data: Data, config: Config) -> tuple[Description, Sources]:
     """Describe the run that was asked for, if it can begin or resume here. Nothing is written.
 
     Remote data is fetched now, so the others will not wait for it while this node is a member.
@@ -27,7 +27,7 @@ def check_request(run: Run, data: Data, config: Config) -> Description:
 
         config = dataclasses.replace(config, model=settle_model(run, config, sources.first))
     try:
-        return sources.describe(run, config)
+        return sources.describe(run, config), sources
     except StorageError as error:
         raise UserError(f"{error}; check --out and this node's credentials") from None
 
