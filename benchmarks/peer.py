@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
 
@@ -51,6 +52,9 @@ class Peer:
         ]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
         self._ddp = DistributedDataParallel(self.model) if self.world.size > 1 else None
+        if self._ddp and config.reduce_precision == "bf16":
+            # As many bytes as ours. DDP refuses its bf16 hook where there is no NCCL.
+            self._ddp.register_comm_hook(None, fp16_compress_hook)
         self._forward: Any = self._ddp or self.model
         if config.compile:
             self._forward = torch.compile(self._forward)

@@ -156,17 +156,19 @@ def slow_link(arguments: argparse.Namespace) -> Row:
         free = measure(peer.peer_speed, 2, placement=placement, options=options, **common)
     gradient_bits = 32 * GPT(read_preset("tiny").model, rig.VOCAB_SIZE).parameter_count()
     rate = f"{gradient_bits / free['compute_s'] / 1e6:.0f}mbit"
-    contenders = {}
-    for mode in ("eager", "compiled") if arguments.compile else ("eager",):
-        chosen = options | {"compile": mode == "compiled"}
-        contenders[f"peer, {mode}"] = (peer.peer_speed, chosen)
-        halved = chosen | {"reduce_precision": "bf16"}
-        contenders[f"ours, {mode}, bf16 all-reduce"] = (rig.our_speed, halved)
-    contenders["ours, eager"] = (rig.our_speed, options)
-    with on_test_hosts(2, rate) as placement:
-        rows = race(contenders, arguments, workers=2, preset="tiny", placement=placement)
-    speed_table(f"`tiny`, two CPU nodes behind {rate}, batch 16 each", rows)
-    return rows
+    results: Row = {}
+    for bits, precision in ((32, "fp32"), (16, "bf16")):
+        contenders = {}
+        for mode in ("eager", "compiled") if arguments.compile else ("eager",):
+            chosen = options | {"compile": mode == "compiled", "reduce_precision": precision}
+            contenders[f"peer, {mode}, {bits} bits"] = (peer.peer_speed, chosen)
+            contenders[f"ours, {mode}, {bits} bits"] = (rig.our_speed, chosen)
+        with on_test_hosts(2, rate) as placement:
+            rows = race(contenders, arguments, workers=2, preset="tiny", placement=placement)
+        title = f"`tiny`, two CPU nodes behind {rate}, batch 16 each, gradients sent in {bits} bits"
+        speed_table(title, rows)
+        results |= rows
+    return results
 
 
 def cost_of_exact(arguments: argparse.Namespace) -> Row:
