@@ -1,5 +1,6 @@
 """The demo: train on two local nodes, kill one, bring it back, and tell what happened."""
 
+import os
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -24,7 +25,7 @@ _ENVIRONMENT = {
     # Or, on c10d, a node that joins later waits for an address that was announced in round 0 alone.
     "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
     # Or the survivor takes every core, and its threads wait for each other while the other starts.
-    "OMP_NUM_THREADS": str(max(1, available_cores() // 2)),
+    "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, available_cores() // 2)),
 }
 
 

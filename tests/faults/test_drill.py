@@ -141,3 +141,31 @@ def test_the_demo_without_a_network_or_etcd(tmp_path):
     output = Command(tmp_path, "demo", python=("-c", hide_etcd), **offline).finish()
     assert "reference text of Python" in output and "c10d store" in output
     assert_lost_and_regained_a_node(output)
+
+
+LATE_RETURN = """
+import sys, elastic_gpt.cli as cli, elastic_gpt.testbed.demo as demo
+
+class Job(demo.LocalJob):
+    def wait_for_steps(self, world, count=3):
+        super().wait_for_steps(world, count)
+        survivor = self.nodes[0]
+        if world == 2 and count > 1:
+            print("threads:", survivor.workers()[0].environ()["OMP_NUM_THREADS"])
+        if world == 1:
+            survivor.wait(300)  # so the killed node starts again only after the run
+
+demo.LocalJob = Job
+sys.exit(cli.main())
+"""
+
+
+@pytest.mark.slow
+def test_the_demo_keeps_the_users_threads_and_says_when_the_node_came_too_late(tmp_path):
+    text = write_stories(tmp_path / "text.txt", count=4000)
+    words = ("demo", "--text", text, "--minutes=1")
+    threads = {"OMP_NUM_THREADS": "1,1"}  # one thread, but not as the demo would write it
+    output = Command(tmp_path, *words, python=("-c", LATE_RETURN), **threads).finish()
+    assert "threads: 1,1\n" in output
+    assert "The time was up before the node had started again" in output
+    assert "a node was lost" in output and "a node joined" not in output
