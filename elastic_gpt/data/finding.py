@@ -106,7 +106,7 @@ class Finder:
         else:
             children = {child["name"]: child for child in filesystem.ls(path, detail=True)}
         for child in sorted(children):
-            leaf = child.rstrip("/").rpartition("/")[2]
+            leaf = storage.last_name(child)
             names = (f"{name.rstrip('/')}/{leaf}", f"{relative}/{leaf}".lstrip("/"))
             if is_hidden(leaf):
                 self._account.leave_out(names[0], "hidden")

@@ -1,4 +1,7 @@
-"""The model card, from what the run recorded and what its model does now."""
+"""The model card, from what the run recorded and what its model does now.
+
+A card is public, so it names a folder without saying where that is.
+"""
 
 import re
 import shlex
@@ -11,6 +14,7 @@ from elastic_gpt.model.generation import generate
 from elastic_gpt.model.trained import Trained
 from elastic_gpt.run.events import latest_loss
 from elastic_gpt.run.generations import Record
+from elastic_gpt.storage import last_name
 
 EXAMPLE_TOKENS = 60
 
@@ -153,11 +157,6 @@ def _python(example: Example, repository: Repository | None) -> str:
 def _llama_cpp(example: Example) -> str:
     options = f"-n {example.new_tokens} --temp 0" + " --no-escape" * ("\\" in example.prompt)
     return f"llama-completion -m model.gguf {options} -p {shlex.quote(example.prompt)}"
-
-
-def last_name(url: str) -> str:
-    """A card is public, so it names a folder without saying where that is."""
-    return url.rstrip("/").rpartition("/")[2]
 
 
 def _fenced(text: str, language: str) -> str:

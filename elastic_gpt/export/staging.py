@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from elastic_gpt.errors import UserError
-from elastic_gpt.export.card import last_name, model_card, write_example
+from elastic_gpt.export.card import model_card, write_example
 from elastic_gpt.export.checks import check_huggingface
 from elastic_gpt.export.gguf_vocabulary import Vocabulary
 from elastic_gpt.export.huggingface import write_huggingface
 from elastic_gpt.export.push import Repository
 from elastic_gpt.model.trained import Trained
+from elastic_gpt.storage import last_name
 
 
 def stage(

@@ -9,6 +9,7 @@ from elastic_gpt.data.manifest import sha256
 from elastic_gpt.data.mixture import History, Mixture, Source, open_sources, single_source_history
 from elastic_gpt.run.folder import Description, Run
 from elastic_gpt.run.recipe import Data, data_place
+from elastic_gpt.storage import last_name
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Sources:
 
     def label(self, source: Source) -> str:
         """For its curves, which must go on when a resume or another node has another path to it."""
-        names = [place.rstrip("/").rpartition("/")[2] for place in self.places]
+        names = [last_name(place) for place in self.places]
         return (names if len(set(names)) == len(names) else self.places)[self.sources.index(source)]
 
     def describe(self, run: Run, config: Config) -> Description:

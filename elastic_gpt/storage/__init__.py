@@ -27,9 +27,9 @@ from elastic_gpt.storage.s3 import open_s3
 from elastic_gpt.storage.sftp import open_sftp
 from elastic_gpt.storage.store import Buffer, Stalled, Store
 from elastic_gpt.storage.threads import map_ahead
-from elastic_gpt.storage.urls import resolve, scheme_of
+from elastic_gpt.storage.urls import last_name, resolve, scheme_of
 
-__all__ = ["Buffer", "Folder", "first_line", "redact", "resolve"]
+__all__ = ["Buffer", "Folder", "first_line", "last_name", "redact", "resolve"]
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -17,6 +17,11 @@ def scheme_of(url: str) -> str:
     return match[1] if match and "::" not in url.replace("[::", "") else ""
 
 
+def last_name(url: str) -> str:
+    """The name of a file or folder, without its place."""
+    return url.rstrip("/").rpartition("/")[2]
+
+
 def resolve(url: str | os.PathLike[str], **options: Any) -> tuple[fsspec.AbstractFileSystem, str]:
     """The file system behind a path or URL, and the path within it."""
     url = os.fspath(url)

@@ -12,7 +12,7 @@ from elastic_gpt.errors import UserError, warn
 from elastic_gpt.machine import cache_folder
 from elastic_gpt.run.folder import Run
 from elastic_gpt.run.generations import Record
-from elastic_gpt.storage import first_line
+from elastic_gpt.storage import first_line, last_name
 
 MAX_PENDING_EVENTS = 20_000
 
@@ -63,7 +63,7 @@ class Tracker:
             project=self._project,
             id=description.run_id,
             resume="allow",
-            name=os.environ.get("WANDB_NAME") or str(self._run).rpartition("/")[2],
+            name=os.environ.get("WANDB_NAME") or last_name(str(self._run)),
             dir=os.environ.get("WANDB_DIR") or cache_folder(),
             settings=wandb.Settings(
                 console="off",
