@@ -28,16 +28,17 @@ def fit(data: Place | Mapping[Place, float] | None, out: Place, **options: Any) 
     own. The options are the flags, as in `steps=100, optimizer={"lr": 1e-3}`. A failure raises
     `elastic_gpt.Error`. Ctrl-C saves the last step and then raises `KeyboardInterrupt`.
     """
-    from elastic_gpt.worker.embedded import EmbeddedWorker
+    from elastic_gpt.worker.embedded import EmbeddedWorker, outliving_its_threads
 
     words = [f"--out={os.fspath(out)}", *_flags(options)]
     if isinstance(data, Mapping):
         words += [f"--mix={os.fspath(place)}={weight}" for place, weight in data.items()]
     elif data is not None:
         words.append(f"--data={os.fspath(data)}")
-    request = parse_training_flags(words)
-    EmbeddedWorker(*request, Agent(WorkerEnv.alone())).fit()
-    return read_status(Run(request.out))
+    with outliving_its_threads():
+        request = parse_training_flags(words)
+        EmbeddedWorker(*request, Agent(WorkerEnv.alone())).fit()
+        return read_status(Run(request.out))
 
 
 def load(

@@ -1,17 +1,22 @@
 """`elastic_gpt.fit` and `elastic_gpt.load`."""
 
+import contextlib
+import os
 import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import elastic_gpt
+from elastic_gpt.storage.threads import in_background
 from elastic_gpt.training.metrics import Metrics
 from elastic_gpt.training.optimizer import Optimizer
-from elastic_gpt.waiting import wait_for
+from elastic_gpt.worker import embedded
+from elastic_gpt.worker.shutdown import Shutdown
 from tests.jobs import status
 from tests.training_fixtures import InProcess, small
 
@@ -37,7 +42,7 @@ def test_fit_returns_the_status_and_leaves_the_process_as_it_was(story_data, tmp
     assert (result.state, result.weights_sha256) == ("finished", reference.weights_sha256())
     assert (torch.get_num_threads(), signal.getsignal(2)) == (2, handler)
     assert torch.equal(torch.get_rng_state(), random)
-    wait_for(lambda: set(threading.enumerate()) <= threads, "its threads to end")
+    assert set(threading.enumerate()) <= threads
 
     model, tokenizer = elastic_gpt.load(tmp_path)
     tokens = torch.tensor([tokenizer.encode("The cat found")])
@@ -76,6 +81,85 @@ def test_an_interrupt_or_an_error_is_raised_with_the_steps_saved(
     monkeypatch.setattr("elastic_gpt.run.takeover._refuse_if_live", lambda *_, **__: None)
     resumed = elastic_gpt.fit(None, tmp_path, device="cpu")
     assert resumed.weights_sha256 == undisturbed(story_data).weights_sha256()
+
+
+def interrupt_the_saving(patch):
+    patch.setattr(Shutdown, "_tell_agent", lambda *_: signal.raise_signal(signal.SIGINT))
+
+
+@pytest.fixture
+def slow_to_end(monkeypatch):
+    """As on a very busy machine: a daemon thread ends only once another waits for it."""
+    awaited = {}
+    start, run, join = threading.Thread.start, threading.Thread.run, threading.Thread.join
+
+    def start_watched(thread):
+        awaited[thread] = threading.Event()
+        start(thread)
+
+    def run_and_linger(thread):
+        run(thread)
+        if thread.daemon:
+            awaited[thread].wait()
+
+    def join_watched(thread, timeout=None):
+        awaited[thread].set()
+        join(thread, timeout)
+
+    monkeypatch.setattr(threading.Thread, "start", start_watched)
+    monkeypatch.setattr(threading.Thread, "run", run_and_linger)
+    monkeypatch.setattr(threading.Thread, "join", join_watched)
+    yield awaited
+    for event in awaited.values():
+        event.set()
+
+
+@pytest.mark.parametrize(
+    ("strike", "outcome"),
+    [
+        (lambda _: None, contextlib.nullcontext()),
+        (interrupt_the_third_update, pytest.raises(KeyboardInterrupt)),
+        (interrupt_the_saving, pytest.raises(KeyboardInterrupt)),
+        (fail_after_the_fourth_step, pytest.raises(ZeroDivisionError)),
+    ],
+    ids=["finished", "interrupted", "interrupted twice", "failed"],
+)
+def test_no_thread_outlives_fit(story_data, tmp_path, monkeypatch, slow_to_end, strike, outcome):
+    """One that frees a tensor while the interpreter exits would abort the process."""
+    strike(monkeypatch)
+    with outcome:
+        elastic_gpt.fit(story_data, tmp_path, snapshot_every=2, **OPTIONS)
+    assert slow_to_end
+    assert [thread.name for thread in slow_to_end if thread.is_alive()] == []
+
+
+def test_fit_gives_up_on_a_thread_that_hangs_and_leaves_the_callers_alone(monkeypatch, capsys):
+    monkeypatch.setattr(embedded, "END_OF_THREADS_S", 0.0)
+    release = threading.Event()
+    with embedded.outliving_its_threads():
+        in_background(release.wait, "stuck")
+        threading.Thread(target=release.wait, name="the caller's").start()
+    release.set()
+    assert capsys.readouterr().err == "warning: threads are still at work after 0 s: stuck\n"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_short_scripts_all_exit_well_on_a_busy_machine(story_data, tmp_path):
+    """They are each other's load: three run on every core."""
+    script = f"import sys, elastic_gpt; elastic_gpt.fit(*sys.argv[1:], **{small(steps=2)})"
+
+    def run(number):
+        command = [sys.executable, "-c", script, story_data, tmp_path / str(number)]
+        return subprocess.run(command, capture_output=True, text=True, env=one_thread)
+
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
+    count = int(os.environ.get("ELASTIC_GPT_TEST_SCRIPTS", 200))
+    with ThreadPoolExecutor(min(3 * len(os.sched_getaffinity(0)), 24)) as pool:
+        ended = list(pool.map(run, range(count)))
+    assert [(done.returncode, done.stderr) for done in ended if done.returncode] == []
+    assert all("finished: 2 steps" in done.stdout for done in ended)
+    assert not any("still at work" in done.stderr for done in ended)
 
 
 @pytest.mark.parametrize(

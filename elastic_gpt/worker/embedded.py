@@ -3,14 +3,17 @@
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Iterator
 
 import torch
 
 from elastic_gpt.distributed.messages import ExitReason, Phase
-from elastic_gpt.errors import Error
+from elastic_gpt.errors import Error, warn
 from elastic_gpt.worker.exits import reason_for
 from elastic_gpt.worker.main import Worker
+
+END_OF_THREADS_S = 10.0
 
 
 class EmbeddedWorker(Worker):
@@ -20,7 +23,7 @@ class EmbeddedWorker(Worker):
         """Returns once the run has finished or been stopped. Whatever ends it, it saves first."""
         self._crash: ExitReason | None = None
         self._spawn("peers", self._peers.run)
-        with self._deferring_ctrl_c(), _restoring_torch():
+        with contextlib.closing(self._peers), self._deferring_ctrl_c(), _restoring_torch():
             try:
                 reason = self._train(self._check())
             except BaseException as error:
@@ -57,6 +60,36 @@ class EmbeddedWorker(Worker):
             yield
         finally:
             signal.signal(signal.SIGINT, before)
+
+
+@contextlib.contextmanager
+def outliving_its_threads() -> Iterator[None]:
+    """At the end of the block, wait for the threads that this package has started in it.
+
+    Python ends a daemon thread that wakes during its exit. If that thread is inside torch, even
+    just to free the tensors that it was the last to hold, C++ aborts the process.
+    """
+    earlier = set(threading.enumerate())
+    try:
+        yield
+    finally:
+        deadline = time.monotonic() + END_OF_THREADS_S
+        while left := list(filter(_may_be_ours, set(threading.enumerate()) - earlier)):
+            if time.monotonic() > deadline:
+                names = ", ".join(sorted({thread.name for thread in left}))
+                warn(f"threads are still at work after {END_OF_THREADS_S:g} s: {names}")
+                break
+            with contextlib.suppress(RuntimeError):  # it is listed, and has yet to start
+                left[0].join(deadline - time.monotonic())
+
+
+def _may_be_ours(thread: threading.Thread) -> bool:
+    """The caller's threads stay, and so do those that a library keeps, such as fsspec's loop."""
+    if type(thread) is not threading.Thread:
+        return False
+    work = getattr(thread, "_target", None)  # gone once it has returned, and is being freed
+    module = getattr(getattr(work, "func", work), "__module__", None)
+    return work is None or str(module).startswith("elastic_gpt.")
 
 
 @contextlib.contextmanager
