@@ -88,7 +88,7 @@ def test_torchrun_passes_every_flag_on():
     """It rejects a script's flag that abbreviates two of its own."""
     from torch.distributed.run import get_args_parser
 
-    words = [flag(name) for name in ("data", "out", "config", *Config().flat())]
+    words = [flag(name) for name in ("data", "out", "config", "no_compile", *Config().flat())]
     assert get_args_parser().parse_args(["script", *words]).training_script_args == words
 
 

@@ -47,7 +47,7 @@ ACCEPTED = {
     "precision": {"bfloat16": "bf16", "torch.float32": "fp32", "fp16": "fp16", "half": "fp16"},
     "batch": {"auto": "auto", "Auto": "auto", "8": 8},
     "device": {"mps": "mps", "CUDA": "cuda"},
-    "compile": {"True": True, "on": True, "1": True, "No": False, "0": False},
+    "compile": {"True": True, "on": True, "1": True, "No": False, "0": False, "Auto": "auto"},
     "snapshot_every": {"5m": "5m", "50": 50, "1k": 1000, "1e3": 1000},
     "wandb": {"false": None, "Off": None, "": None, "true": "elastic-gpt", "1e3": "1e3", "A": "A"},
     "init_from": {"None": None, "null": None, "false": None, "./none": "./none"},
@@ -77,7 +77,7 @@ def test_a_value_means_the_same_as_a_flag_and_in_a_file(file, name, text, value)
         ("--batch most", "--batch takes a whole number or auto, not 'most'"),
         ("--precision fp8", "--precision takes auto, bf16, fp16 or fp32, not 'fp8'"),
         ("--device cuda:1", "auto, cpu, cuda or mps, not 'cuda:1'; choose among GPUs with CUDA_"),
-        ("--compile maybe", "--compile takes true or false"),
+        ("--compile maybe", "--compile takes true, false or auto"),
         ("--steps 10 000", "'000' belongs to no flag"),
         ("--steps", "--steps: expected one argument"),
         ("--learning-rate 1", "did you mean --optimizer.lr?"),
@@ -124,7 +124,8 @@ def test_short_forms_empty_groups_and_tabs(file):
     text = "optimizer: muon\t\nmodel:\n\t\nschedule: {}\nseed:\t3\t# ours\nwandb: 'a\tb'\t"
     wanted = Config.from_flat({"optimizer.name": "muon", "seed": 3, "wandb": "a\tb"})
     assert parse("--config", file(text)) == wanted
-    assert parse("--optimizer", "muon", "--seed=3", "--wandb=a\tb", "--log_every=10") == wanted
+    words = ["--optimizer", "muon", "--seed=3", "--wandb=a\tb", "--log_every=10"]
+    assert parse("--config=tiny", *words) == wanted
 
 
 def test_a_file_can_hold_the_whole_command_and_build_on_others(file):

@@ -64,8 +64,8 @@ def test_the_command_that_began_a_run_gives_a_later_node_the_same_options(more):
 
 def test_a_node_does_not_inherit_the_leaders_hardware():
     own = "--device cuda --compile --checkpoint-activations --batch 96 --precision fp16"
-    leader, joiner = begin(f"--data data {RECIPE} {own}"), ask().config
-    assert joiner == ask(f"--data data {RECIPE}", out="new").config
+    leader, joiner = begin(f"--data data --config tiny {RECIPE} {own}"), ask().config
+    assert joiner == ask(f"--data data --config tiny {RECIPE}", out="new").config
     assert joiner.shared() == leader.shared()
 
 
@@ -204,7 +204,7 @@ def test_an_outage_is_never_taken_for_a_new_run(tmp_path, monkeypatch):
     for words, prog in ("--storage-timeout 0", "train"), ("", "launch"):
         with pytest.raises(UserError, match="it is down; check --out"):
             ask(f"--data data {words}", out, f"elastic-gpt {prog}")
-    assert ask("--data=", out, "elastic-gpt doctor") == ("", out, Config())
+    assert ask("--data=", out, "elastic-gpt doctor") == ("", out, ask("--data data", "new").config)
 
 
 def test_doctor_examines_what_launch_would_train():
@@ -223,7 +223,7 @@ def test_changes_as_records_and_sentences():
         "The budget changes from 1,000 steps to 2,000,000 tokens.",
         "--optimizer.lr changes from 0.0006 to 0.001.",
         "--batch changes from 4 to 16. It belongs to the machine, so the run does not remember it.",
-        "--compile changes from false to true.",
+        "--compile changes from auto to true.",
         "--wandb changes from a to none.",
     ]
     assert changes(after, after | {"tokens": None}) == []

@@ -31,6 +31,16 @@ SMALL = {
     "log_every": 1,
     "eval_tokens": 200,
     "sample_tokens": 4,
+    "compile": False,
+    # The plain defaults, in place of d4's, so that a command and `Config.from_flat` agree.
+    "model.family": "gpt",
+    "model.tied": True,
+    "optimizer.name": "adamw",
+    "optimizer.beta1": 0.9,
+    "optimizer.momentum": 0.95,
+    "schedule.shape": "cosine",
+    "schedule.floor": 0.1,
+    "skip_spikes": False,
 }
 
 

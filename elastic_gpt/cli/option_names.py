@@ -73,6 +73,8 @@ def suggestion(name: str, spell: Callable[[str], str] = str) -> str:
     last = name.rpartition(".")[2]
     if last in ("resume", "resume_from_checkpoint"):
         return f"; a run resumes by itself when {spell('out')} names it"
+    if last == "no_compile":
+        return f"; give {spell('compile')} the value false"
     if last == "vocab_size":
         return "; the vocabulary is the data's, so give --vocab-size to `elastic-gpt prepare`"
     by_last = _OURS | {option.rpartition(".")[2]: option for option in known}

@@ -61,11 +61,16 @@ def choices(name: str) -> list[str]:
     return [word for literal in literals for word in typing.get_args(literal)]
 
 
+def is_switch(name: str) -> bool:
+    """Whether its flag may stand without a value."""
+    return bool in _kinds(name)
+
+
 def placeholder(name: str) -> str:
     """What stands for the value in --help."""
     kinds = _kinds(name)
     if bool in kinds:
-        return "true|false"
+        return "|".join(["true", "false", *choices(name)])
     if str in kinds:
         return "N|TIME" if int in kinds else "NAME"
     return "|".join(["N"] * (int in kinds) + ["X"] * (float in kinds) + choices(name))

@@ -112,7 +112,7 @@ def _commands(options: argparse.Namespace, gpus: Gpus, found: Estimate) -> Itera
     prepare += ["--max-tokens", _count(found.tokens)]
     prepare += ["--vocab-size", str(options.vocab_size)] if options.vocab_size else []
     launch = ["launch", *_given("--data", options.data), *_given("--out", options.out)]
-    launch += ["--config", f"d{found.chosen.depth}", "--minutes", str(found.minutes), "--compile"]
+    launch += ["--config", f"d{found.chosen.depth}", "--minutes", str(found.minutes)]
     launch += ["--precision", "fp16"] if gpus.needs_fp16 else []
     for name, value in found.chosen.form.items():
         launch += [flag(name)] if value is True else [flag(name), value]

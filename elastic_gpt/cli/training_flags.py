@@ -6,22 +6,22 @@ Flags override the file, the file overrides what the run remembers, and defaults
 import contextlib
 import dataclasses
 import os
+from argparse import SUPPRESS
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from elastic_gpt.cli.arguments import Parser
 from elastic_gpt.cli.config_file import preset_names, read_config
 from elastic_gpt.cli.option_names import PLACES, SHORT_FORMS, suggestion
-from elastic_gpt.cli.option_values import parse_value, placeholder, shorten
+from elastic_gpt.cli.option_values import is_switch, parse_value, placeholder, shorten
 from elastic_gpt.config import BUDGET_UNITS, SHAPE, Config, dial, flag, options, override
 from elastic_gpt.data.mixture import parse_weights
 from elastic_gpt.errors import Error, StorageError, UserError, warn
 from elastic_gpt.run.folder import Run
-from elastic_gpt.run.recipe import Data, Recipe
+from elastic_gpt.run.recipe import Data, Recipe, as_typed
 from elastic_gpt.storage import redact
 from elastic_gpt.storage.threads import in_background
 
-DEFAULT_PRESET = "tiny"
 _DOCTOR_PATIENCE_S = 5.0
 
 
@@ -62,9 +62,10 @@ def parse_training_flags(argv: Sequence[str], prog: str = "elastic-gpt train") -
         if data is None:
             with contextlib.suppress(*([UserError] if examining else [])):
                 data = recipe.find_data()
+    elif file is None:
+        config = Config.from_flat(dial.by_default(given))
     else:
-        preset = read_config(DEFAULT_PRESET) if file is None else {}
-        config = _new_config(depth, override(preset, given))
+        config = _new_config(depth, given)
     if data is None and not examining:
         raise UserError(
             f"there is no run at {redact(out)} to resume, and for a new one --data is required: "
@@ -98,6 +99,8 @@ def _choose_data(flags: dict[str, Any], file: dict[str, Any]) -> Data | None:
 def _read_flags(argv: Sequence[str], command: str) -> dict[str, Any]:
     words = []
     for word in argv:
+        if word.replace("_", "-") == "--no-compile":
+            word = "--compile=false"
         if word.startswith("--"):
             typed, equals, value = word.partition("=")
             name = typed[2:].replace("-", "_")
@@ -128,7 +131,9 @@ def _parser(command: str) -> Parser:
     parser = Parser(
         command,
         "Train a GPT. If RUN exists it resumes, and what the command leaves out keeps the run's "
-        "latest value, apart from the options marked as per node. The defaults are for new runs.",
+        "latest value, apart from the options marked as per node. The defaults are for new runs. "
+        "A plain default holds with a preset, with --init-from alone, and with a file that names "
+        "no depth.",
     )
     parser.usage = "%(prog)s [--data DATA] --out RUN [--config DEPTH|PRESET|FILE] [options]"
     for name, metavar, text in (
@@ -138,14 +143,18 @@ def _parser(command: str) -> Parser:
         (
             "config",
             "|".join(["d4", "d12", "...", *preset_names(), "FILE"]),
-            f"an even depth, which decides the rest; a preset; or YAML (default: {DEFAULT_PRESET})",
+            "an even depth, which decides the rest; a preset; or YAML "
+            f"(default: d{dial.DEFAULT_DEPTH}, for one epoch)",
         ),
     ):
         parser.add_argument(flag(name), action="append", metavar=metavar, help=text)
+    defaults = dial.by_default({})
     for name, option in options().items():
-        notes = [] if option.default is None else [f"default: {str(option.default).lower()}"]
+        default = defaults.get(name, option.default)
+        notes = [] if default is None else [f"default: {as_typed(default)}"]
+        notes += [f"plain default: {as_typed(option.default)}"] * (default != option.default)
         notes += ["per node"] if "per_node" in option.marks else []
-        bare: dict[str, Any] = {"nargs": "?", "const": "true"} if option.kind is bool else {}
+        bare: dict[str, Any] = {"nargs": "?", "const": "true"} if is_switch(name) else {}
         parser.add_argument(
             flag(name),
             action="append",
@@ -153,6 +162,10 @@ def _parser(command: str) -> Parser:
             help=option.marks["help"] + (f" ({'; '.join(notes)})" if notes else ""),
             **bare,
         )
+        if name == "compile":  # for --help; `_read_flags` has rewritten it, so that the last counts
+            parser.add_argument(
+                "--no-compile", action="store_true", default=SUPPRESS, help="as --compile false"
+            )
     return parser
 
 
@@ -214,7 +227,8 @@ def _resume_on_dial(recipe: Recipe, depth: int, given: dict[str, Any]) -> Config
     """The rule may have changed since the run began, and the run must not."""
     config = _resume(recipe, dial.for_stored_run(depth, given, recipe.options))
     flat, left_alone = config.flat(), {*given, *BUDGET_UNITS, *SHAPE}
-    kept = [flag(n) for n, v in dial.rule(depth).items() if n not in left_alone and flat[n] != v]
+    ruled = dial.rule_for(depth, {**given, **{name: flat[name] for name in SHAPE}})
+    kept = [flag(n) for n, v in ruled.items() if n not in left_alone and flat[n] != v]
     is_this_run = config.fixed() == recipe.description.config.fixed()  # or else it is refused
     if kept and is_this_run:
         _warn(

@@ -86,7 +86,12 @@ class Config:
     reduce_precision: Literal["fp32", "bf16"] = option(
         "fp32", "the precision of gradients on the network"
     )
-    compile: bool = option(False, "use torch.compile", per_node="always")
+    compile: bool | Literal["auto"] = option(
+        "auto",
+        "use torch.compile; auto does if the budget is long enough to repay it, as on a GPU it "
+        "nearly always is, but never with --exact",
+        per_node="always",
+    )
     exact: bool = option(False, "the same bits at any worker count and through any fault")
     parallel: Literal["ddp", "hsdp", "fsdp"] = option(
         "ddp", "replicate the state, shard it within each node, or shard it over all workers"
@@ -141,7 +146,12 @@ class Config:
                 "--minutes",
                 "a clock would set the learning rate",
             ),
-            (self.exact and self.compile, "--exact", "--compile", "it picks kernels by timing"),
+            (
+                self.exact and self.compile is True,
+                "--exact",
+                "--compile",
+                "it picks kernels by timing",
+            ),
             (
                 self.exact and self.batch == "auto",
                 "--exact",

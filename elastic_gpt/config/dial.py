@@ -7,10 +7,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from elastic_gpt.config import Config, override, per_node_options
+from elastic_gpt.config import BUDGET_UNITS, Config, override, per_node_options
+from elastic_gpt.config.model import MAX_PARAMETERS, family_for
 from elastic_gpt.errors import UserError
 
 DEPTHS = range(2, 129, 2)
+DEFAULT_DEPTH = 4
 TOKENS_PER_WEIGHT = 20  # of the blocks, so that the vocabulary has no say
 MAX_WARMUP_STEPS = 40
 
@@ -35,7 +37,7 @@ def rule(depth: int) -> dict[str, Any]:
     tokens = TOKENS_PER_WEIGHT * 12 * depth * width**2
     of_d12 = tokens / 1.7e9
     batch_tokens = 2**19 * of_d12 ** (1.3 if of_d12 < 1 else 0.383)
-    return _identity(depth) | {
+    return _identity(depth, {}) | {
         "model.heads": width // (32 if is_for_cpus else 64),
         "model.width": width,
         "model.context": context,
@@ -43,7 +45,7 @@ def rule(depth: int) -> dict[str, Any]:
         "tokens": float(f"{tokens:.2g}"),
         "global_batch": max(8, 2 ** round(math.log2(batch_tokens / context))),
         "optimizer.name": "muon",
-        "optimizer.lr": float(f"{0.0065 * math.sqrt(128 / width):.2g}"),
+        "optimizer.lr": _rate(width),
         "optimizer.momentum": 0.85 if is_for_cpus else 0.95,
         "optimizer.beta1": 0.8,
         "schedule.shape": "cooldown",
@@ -52,14 +54,35 @@ def rule(depth: int) -> dict[str, Any]:
     }
 
 
+def rule_for(depth: int, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The rule, bent to the model that the `given` options ask for."""
+    flat = rule(depth) | _identity(depth, given)
+    if "model.width" in given:
+        flat["optimizer.lr"] = _rate(min(max(1, given["model.width"]), MAX_PARAMETERS))
+    return flat
+
+
+def by_default(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A new run without --config.
+
+    Its budget is one epoch, since the depth's own knows nothing of the text. A model that has been
+    trained already keeps the plain defaults, since the dial's rates are for random weights.
+    """
+    if given.get("init_from"):
+        return dict(given)
+    return for_new_run(DEFAULT_DEPTH, dict.fromkeys(BUDGET_UNITS) | dict(given))
+
+
 def for_new_run(depth: int, given: Mapping[str, Any]) -> dict[str, Any]:
     """The rule under the `given` options. What they leave open gives way to them."""
-    flat = override(rule(depth), given)
+    flat = override(rule_for(depth, given), given)
     # With --exact the micro-batch decides the bits, so it cannot depend on the machine.
     flat.setdefault("batch", min(8, -(-flat["global_batch"] // 2)) if flat.get("exact") else "auto")
     config = Config.from_flat(flat)
     steps = config.steps or (config.tokens or math.inf) / config.tokens_per_step
-    flat.setdefault("schedule.warmup_steps", int(min(MAX_WARMUP_STEPS, steps // 20)))
+    if config.schedule.floor == 1:  # then a run is the beginning of any longer one
+        steps = math.inf
+    flat.setdefault("schedule.warmup_steps", int(min(MAX_WARMUP_STEPS, steps / 20)))
     return flat
 
 
@@ -71,8 +94,13 @@ def for_stored_run(
     A run does not remember the micro-batch, unless all nodes must share it.
     """
     batch = {"batch": "auto"} if "batch" in per_node_options({**stored, **given}) else {}
-    return _identity(depth) | batch | dict(given)
+    return _identity(depth, given) | batch | dict(given)
 
 
-def _identity(depth: int) -> dict[str, Any]:
-    return {"model.family": "qwen3", "model.activation": "auto", "model.layers": depth}
+def _identity(depth: int, given: Mapping[str, Any]) -> dict[str, Any]:
+    family = family_for(given) or "qwen3"
+    return {"model.family": family, "model.activation": "auto", "model.layers": depth}
+
+
+def _rate(width: int) -> float:
+    return float(f"{0.0065 * math.sqrt(128 / width):.2g}")

@@ -1,8 +1,9 @@
 """The options that describe the model: --model.*."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from elastic_gpt.config.fields import check_bounds, flag, option
 from elastic_gpt.errors import UserError
@@ -159,6 +160,18 @@ class ModelConfig:
         value = getattr(self, name)
         shown = f"{value:,}" if type(value) is int else str(value).lower().removesuffix(".0")
         return f"{flag(f'model.{name}')} {shown}"
+
+
+def family_for(flat: Mapping[str, Any]) -> str | None:
+    """The family that these options need, if only one can have them."""
+    if (
+        flat.get("model.positions") == "learned"
+        or flat.get("model.activation") in ("gelu", "gelu_tanh")
+        or flat.get("model.rotary_share", 1) != 1
+        or flat.get("model.parallel_residual")
+    ):
+        return "gpt"
+    return "llama" if flat.get("model.rotary_scaling", 1) != 1 else None
 
 
 # What --init-from takes from its source.

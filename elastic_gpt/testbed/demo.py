@@ -16,8 +16,6 @@ from elastic_gpt.run.folder import Run
 from elastic_gpt.testbed.etcd import Etcd, find_etcd
 from elastic_gpt.testbed.job import TRAINER, LocalJob, elastic_flags
 
-# In two minutes this gets much further than the default recipe.
-RECIPE = "--optimizer.name=muon --optimizer.lr=8e-3 --schedule.shape=cooldown"
 WATCHING = "--schedule.warmup-steps=20 --log-every=1 --eval-tokens=16384 --sample-tokens=120"
 SHOW_EVERY = 20
 _C10D = "last_call_timeout=1,keep_alive_interval=2,keep_alive_max_attempt=3"
@@ -44,7 +42,7 @@ def run_demo(folder: Path, text: str | None, minutes: float) -> None:
     _say(f"Learning a tokenizer from {text}")
     prepare([text], data)
     script = [*TRAINER, f"--data={data}", f"--out={run}", f"--minutes={minutes}", "--device=cpu"]
-    script += [*RECIPE.split(), *WATCHING.split()]
+    script += WATCHING.split()
     with ExitStack() as stack:
         launch, roles = _rendezvous(stack, folder)
         job = stack.enter_context(LocalJob(folder, launch, script, on_line=_show))

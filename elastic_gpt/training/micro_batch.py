@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -11,6 +12,7 @@ from elastic_gpt.config import Config
 from elastic_gpt.errors import UserError
 from elastic_gpt.machine import available_memory_bytes
 from elastic_gpt.training.device import is_out_of_memory
+from elastic_gpt.training.parallel.blocks import eagerly
 from elastic_gpt.training.state import State
 
 # Of a GPU's free memory, this much is kept for NCCL, the update and fragmentation.
@@ -33,25 +35,38 @@ def trial_pass(state: State, sequences: int) -> None:
 
 
 def choose(state: State, workers_on_host: int) -> int:
-    """The largest that fits. If the state is sharded, all its holders call this."""
-    limit = state.config.global_batch
-    if state.device.is_gpu and not state.layout.shards:
-        with _holding_back_gpu_memory(state):
-            found = largest_that_fits(lambda sequences: _passes(state, sequences), limit)
-    else:  # running out of memory would kill a host's process, or strand the other shards
-        found = min(limit, int(_free_bytes(state, workers_on_host) // _bytes_per_sequence(state)))
-        found = state.layout.least(found)
+    """The largest that fits. If the state is sharded, all its holders call this.
+
+    The search is eager, which needs the more memory. The compiler tunes its kernels for the first
+    size that it sees and starts again for a much larger one, so it sees only that of the steps.
+    """
+    with eagerly():
+        found = _largest(state, workers_on_host)
     if found < 1:
         raise UserError(
             "not even one sequence fits in memory; try --checkpoint-activations, or "
             "sharding over more workers with --parallel hsdp or fsdp"
         )
+    compiles = state.config.compile is True
+    if compiles or state.layout.shards:  # a pass is a collective, and other shards may compile
+        share = math.ceil(state.config.global_batch / workers_on_host)
+        trial_pass(state, math.ceil(share / math.ceil(share / found)) if compiles else 1)
     return found
+
+
+def _largest(state: State, workers_on_host: int) -> int:
+    limit = state.config.global_batch
+    if state.device.is_gpu and not state.layout.shards:
+        with _holding_back_gpu_memory(state):
+            return largest_that_fits(lambda sequences: _passes(state, sequences), limit)
+    # Running out of memory would kill a host's process, or strand the other shards.
+    found = min(limit, int(_free_bytes(state, workers_on_host) // _bytes_per_sequence(state)))
+    return state.layout.least(found)
 
 
 def largest_that_fits(fits: Callable[[int], bool], limit: int) -> int:
     """By doubling and then halving, so that no trial asks for more than twice what there is."""
-    low, high = 0, min(2, limit)  # a single sequence would be compiled separately
+    low, high = 0, 1
     while fits(high):
         if high == limit:
             return limit
@@ -133,8 +148,6 @@ def _bytes_per_sequence(state: State) -> float:
             trial_pass(state, sequences)
         return sum(kept)
 
-    config = state.config
-    with torch.compiler.set_stance("force_eager") if config.compile else contextlib.nullcontext():
-        kept = kept_bytes(2) - kept_bytes(1)
+    config, kept = state.config, kept_bytes(2) - kept_bytes(1)
     # One block's activations exist even if they are recomputed: about 28 values a channel.
     return BACKWARD_FACTOR * (kept + 28 * 4 * config.model.context * config.model.width)

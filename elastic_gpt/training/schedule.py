@@ -43,6 +43,10 @@ class Progress:
     norm_deviation: float = 0.0
     mixture: list[dict[str, Any]] | None = None  # every set of weights, unless it had one data set
 
+    @classmethod
+    def at_start(cls, config: Config) -> "Progress":
+        return cls((Plan(config.budget or Budget("epochs", 1)),))
+
     def to_json(self) -> dict[str, Any]:
         """Keys that came after the first release are left out while they have their defaults."""
         stored = dataclasses.asdict(self)

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from elastic_gpt.config import Budget, Config
+from elastic_gpt.config import Config
 from elastic_gpt.run.snapshots import TENSOR_KINDS, TensorKind
 from elastic_gpt.training.device import Device, SideStream
 from elastic_gpt.training.optimizer import Named, Optimizer
 from elastic_gpt.training.parallel.layout import Layout
-from elastic_gpt.training.schedule import Plan, Progress
+from elastic_gpt.training.schedule import Progress
 
 
 class State:
@@ -23,7 +23,7 @@ class State:
         self.layout, self.model = layout, layout.model
         self.config, self.device = config, device
         self.optimizer = Optimizer(config.optimizer, layout.weights(), layout.shapes, device)
-        self.progress = Progress((Plan(config.budget or Budget("epochs", 1)),))
+        self.progress = Progress.at_start(config)
         # Workers with the same label hold the same bits. None while the tensors are not whole.
         self.label: str | None = None
         self._lock = threading.Lock()

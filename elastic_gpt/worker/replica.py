@@ -1,20 +1,23 @@
 """All that a worker builds once and keeps from group to group."""
 
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 from functools import partial
 
 from elastic_gpt.data.mixture import Mixture
 from elastic_gpt.distributed.peers import Peers
 from elastic_gpt.distributed.shard_group import ShardGroup
+from elastic_gpt.errors import write_line
 from elastic_gpt.model.gpt import GPT
 from elastic_gpt.run.lineage import Lineage
 from elastic_gpt.telemetry.event_writer import EventWriter
 from elastic_gpt.telemetry.wandb import Tracker
 from elastic_gpt.tokenizer import Tokenizer
+from elastic_gpt.training.auto_compile import compiles
 from elastic_gpt.training.metrics import Metrics
 from elastic_gpt.training.parallel import lay_out
 from elastic_gpt.training.saver import Saver
-from elastic_gpt.training.schedule import Schedule
+from elastic_gpt.training.schedule import Progress, Schedule
 from elastic_gpt.training.state import State
 from elastic_gpt.worker.preflight import Task
 from elastic_gpt.worker.recorder import Recorder
@@ -41,11 +44,14 @@ class Replica:
     @classmethod
     def build(cls, task: Task, peers: Peers, shards: ShardGroup | None = None) -> "Replica":
         config, run, me = task.config, task.run, peers.me
-        model = GPT(config.model, task.data.first.vocab_size)
-        layout = lay_out(model, config, task.device, shards)
-        state = State(layout, config, task.device)
         windows = Mixture(task.data.sources, config.model.context, config.seed).windows
         schedule, lineage = Schedule(config, windows), Lineage(run.generations)
+        model = GPT(config.model, task.data.first.vocab_size)
+        steps = schedule.total_steps(Progress.at_start(config))
+        config = replace(config, compile=compiles(config, task.device, model.vocab_size, steps))
+        if config.compile and not me.local_rank:
+            write_line(sys.stdout, f"{me.name} compiles the model first; --no-compile skips that")
+        state = State(lay_out(model, config, task.device, shards), config, task.device)
         events = EventWriter(
             run.folder, partial(Tracker, run, config.wandb) if config.wandb else None
         )

@@ -45,7 +45,7 @@ SMALL_QWEN3 = {"model.family": "qwen3", "model.kv_heads": 1, "model.tied": False
 def test_an_option_that_does_not_fit_is_refused(tmp_path, flags, message):
     words = [f"--model.{flag}" for flag in flags.split()]
     with pytest.raises(UserError, match=message):
-        parse_training_flags(["--data=d", f"--out={tmp_path}", *words])
+        parse_training_flags(["--data=d", f"--out={tmp_path}", "--config=tiny", *words])
 
 
 def test_the_sizes_that_stored_runs_leave_open_never_change():

@@ -156,13 +156,6 @@ def test_compiled_steps_follow_eager_ones_and_resume_from_them(story_data, tmp_p
 
 
 @pytest.mark.slow
-def test_a_missing_compiler_means_a_stated_fall_back(story_data, tmp_path):
-    env = {"CXX": str(tmp_path / "none"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
-    output = train(story_data, tmp_path / "run", small(steps=2, compile=True), env=env)
-    assert "--compile does not work here, so training without it" in output
-
-
-@pytest.mark.slow
 def test_base_takes_steps_snapshots_and_resumes(story_data, tmp_path):
     options = {"config": "base", "batch": 1, "global_batch": 1, "eval_tokens": 0, "log_every": 1}
     train(story_data, tmp_path, options | {"steps": 1})

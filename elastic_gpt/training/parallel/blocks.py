@@ -5,8 +5,9 @@ gradients still leave the model block by block, for the all-reduce to overlap. T
 embedding, the final norm and the loss) have a small graph each.
 """
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from elastic_gpt.config import Config
-from elastic_gpt.errors import warn
+from elastic_gpt.errors import UserError, warn
 from elastic_gpt.machine import cache_folder
 from elastic_gpt.model.gpt import GPT, Block
 from elastic_gpt.model.loss import logit_gradient_for_compiler, logit_gradient_in_place
@@ -30,9 +31,15 @@ COMPILE_ENDS_ON = {"cuda"}
 
 def adapt_blocks(model: GPT, config: Config) -> None:
     forward: Forward = Block.forward
-    if config.compile:
-        forward = _Compiled(forward, "here")
-        _compile_ends(model)
+    if config.compile is True:  # a worker has settled `auto` by now
+        try:
+            # torch's own choice is a temporary folder, which a machine that reboots has lost.
+            if "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
+                os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder("compiled"))
+            forward = _Compiled(forward, "here")
+            _compile_ends(model)
+        except (UserError, OSError, RuntimeError) as error:  # no cache, or too new a Python
+            _say_it_failed("here", error)
     if config.checkpoint_activations:
         from torch.utils.checkpoint import checkpoint
 
@@ -65,28 +72,44 @@ def _while_training(module: nn.Module, method: str, replacement: Forward) -> Non
     setattr(module, method, choose)
 
 
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """The compiler sees nothing of the passes inside."""
+    _Compiled.is_paused = True
+    try:
+        yield
+    finally:
+        _Compiled.is_paused = False
+
+
 class _Compiled:
+    is_paused = False
+
     def __init__(self, forward: Forward, where: str, eager: Forward | None = None) -> None:
-        # torch's own choice is a temporary folder, which a machine that reboots has lost.
-        if "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder("compiled"))
         self._where = where
         self._eager = eager or forward
         self._compiled: Forward | None = torch.compile(forward)
+        self._threads, self._has_had_several = torch.get_num_threads(), False
 
     def __call__(self, *arguments: Any) -> Any:
-        if self._compiled:
-            for batch in _batches(arguments):  # the share changes with the number of workers
+        batches = _batches(arguments)
+        if self._compiled and not self.is_paused and not self._would_compile_again(batches[0]):
+            self._has_had_several |= len(batches[0]) > 1
+            for batch in batches:  # the share changes with the number of workers
                 torch._dynamo.maybe_mark_dynamic(batch, 0)
             try:
                 return self._compiled(*arguments)
             except torch._dynamo.exc.TorchDynamoException as error:
-                if is_out_of_memory(error):  # which --batch auto provokes on purpose
+                if is_out_of_memory(error):
                     raise
-                cause = first_line(error)
-                warn(f"--compile does not work {self._where}, so training without it: {cause}")
+                _say_it_failed(self._where, error)
                 self._compiled = None
         return self._eager(*arguments)
+
+    def _would_compile_again(self, batch: Tensor) -> bool:
+        """That would hold the whole group up in the middle of a run."""
+        has_other_threads = batch.is_cpu and torch.get_num_threads() != self._threads
+        return has_other_threads or (len(batch) == 1 and self._has_had_several)
 
 
 class _CompiledEnd(_Compiled):
@@ -94,6 +117,10 @@ class _CompiledEnd(_Compiled):
         if _batches(arguments)[0].device.type in COMPILE_ENDS_ON:
             return super().__call__(*arguments)
         return self._eager(*arguments)
+
+
+def _say_it_failed(where: str, error: Exception) -> None:
+    warn(f"--compile does not work {where}, so training without it: {first_line(error)}")
 
 
 def _batches(arguments: tuple[Any, ...]) -> list[Tensor]:
