@@ -2,7 +2,8 @@
 
 FAULTS holds a JSON list of {"do": ACTION, "at": PLACE, "step": N, "rank": R, "once": PATH, "when":
 PATH, "every": N}. All but `do` and `at` are optional. The rank is that in the present group,
-and `when` waits for a file. PACE slows each step, so that a waiting test spares its cores.
+and `when` waits for a file. PACE slows each step, so that a waiting test spares its cores. The
+file PACE_FILE overrides it while it exists.
 While the file BROKEN exists, this node's writes to the run fail or hang, as that file says.
 """
 
@@ -61,6 +62,9 @@ def act(fault):
             os.kill(os.getpid(), signal.SIGSTOP)
         case "hang":
             time.sleep(fault.get("seconds", 3600))
+        case "hold":
+            while os.path.exists(fault["when"]):
+                time.sleep(0.05)
         case "raise":
             raise RuntimeError("a bug")
         case "lose":
@@ -71,6 +75,8 @@ def act(fault):
             Path(os.environ["BROKEN"]).write_text("read-only")
         case "flip":
             now["state"].local("weights")["embedding"].view(torch.int32)[0, 0] ^= 2**20
+        case "poison":
+            now["state"].model.norm.weight.data[0] = float("nan")
         case "nan":
             weight = now["state"].model.norm.weight
             handle = weight.register_hook(lambda g: handle.remove() or g * float("nan"))
@@ -91,7 +97,10 @@ def hook(owner, name, before=None, after=None):
 
 
 def before_step(*_):
-    time.sleep(float(os.environ.get("PACE", 0)))
+    seconds = float(os.environ.get("PACE", 0))
+    with contextlib.suppress(KeyError, OSError, ValueError):
+        seconds = float(Path(os.environ["PACE_FILE"]).read_text())
+    time.sleep(seconds)
     strike("step")
 
 
@@ -104,6 +113,7 @@ def before_part(snapshots, name, group, index, part):
 
 
 def before_read(snapshot, part):
+    strike("load")
     if "TRACE_PARTS" in os.environ:
         os.write(1, f"rank {now['rank']} reads {part['file']}\n".encode())
 

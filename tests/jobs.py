@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from elastic_gpt.report.status import read_status
 from elastic_gpt.run.events import history, read_events
 from elastic_gpt.run.folder import Run
+from elastic_gpt.run.snapshots import Snapshots
+from elastic_gpt.storage import Folder
 from elastic_gpt.testbed.job import LocalJob, elastic_flags
 from tests.training_fixtures import InProcess, flags, small
 
@@ -77,8 +80,10 @@ def status(out):
 class Job(LocalJob):
     """An --exact job on an elastic backend, with a budget that outlasts any test."""
 
-    def __init__(self, folder, data, backend, endpoint, *, restarts=0, nodes="1:2", **changes):
-        self.data, self.out = data, str(folder / "run")
+    def __init__(
+        self, folder, data, backend, endpoint, *, restarts=0, nodes="1:2", out=None, **changes
+    ):
+        self.data, self.out = data, str(out or folder / "run")
         self.run = Run(self.out)
         defaults = {"exact": True, "steps": 100_000, "peer_timeout": 5, "eval_every": 20}
         if not changes.get("exact", True):  # dropout masks follow the split
@@ -90,13 +95,50 @@ class Job(LocalJob):
             launch.append("--rdzv-conf=last_call_timeout=3")
         super().__init__(folder, launch, [HOOKED, *data_flags(data)], PATIENCE_S)
 
-    def add(self, host=None, *, faults=(), workers=1, out=None, env=None, **changes):
+    def add(self, host=None, *, faults=(), workers=1, out=None, env=None, launch=(), **changes):
+        name = f"node{len(self.nodes)}"
+        own = {
+            "PACE": "0.1",
+            "PACE_FILE": str(self.folder / f"{name}.pace"),
+            "FAULTS": json.dumps(faults),
+            "OMP_NUM_THREADS": "1",
+            "ELASTIC_GPT_CACHE": str(self.disk(host, name) / "cache"),
+        }
         return self.add_node(
             host,
-            launch=[f"--nproc-per-node={workers}"],
+            launch=[f"--nproc-per-node={workers}", *launch],
             arguments=[f"--out={out or self.out}", *flags(self.options | changes)],
-            env={"PACE": "0.1", "FAULTS": json.dumps(faults), "OMP_NUM_THREADS": "1"} | (env or {}),
+            env=own | (env or {}),
         )
+
+    def pace(self, seconds, *nodes):
+        """From now on, each step of these nodes takes that much longer than it must."""
+        for node in nodes:
+            (self.folder / f"{node.name}.pace").write_text(str(seconds))
+
+    def printed(self, *nodes):
+        """The numbers of the steps that these nodes have logged, in order."""
+        self.catch_up()
+        return [step.step for step in self.steps if step.node in {node.name for node in nodes}]
+
+    def reached(self, *nodes):
+        return max(self.printed(*nodes), default=0)
+
+    def newest(self):
+        """The name of the run's newest snapshot, if it has one."""
+        if not self.run.folder.local_path:
+            time.sleep(0.2)  # tests poll this, and the server shares their cores
+        return next((snapshot.name for snapshot in self.run.snapshots.committed()), None)
+
+    def saved(self):
+        return newest.step if (newest := self.newest()) else 0
+
+    def rescued(self, node):
+        """The furthest step of which the node's own disk has a snapshot, or 0."""
+        folders = os.walk(self.disk(node.host, node.name))  # which bears with deletions
+        places = {Path(path).parent for path, _, names in folders if "manifest.json" in names}
+        copies = (copy for place in places for copy in Snapshots(Folder(place)).committed())
+        return max((copy.name.step for copy in copies), default=0)
 
     def start(self, count, network=None, **keywords):
         """So many nodes, in one group. Returns them with the leader first."""
@@ -121,11 +163,18 @@ class Job(LocalJob):
         when = self.folder / f"{do} at {at}"
         return {"do": do, "at": at, "when": str(when), "once": f"{when}, done", **more}
 
-    def trigger(self, *faults):
+    def arm(self, *faults):
         for fault in faults:
             Path(fault["when"]).touch()
+
+    def trigger(self, *faults):
+        self.arm(*faults)
         for fault in faults:
             self.wait_for(Path(fault["once"]).exists, f"the fault at {fault['at']}")
+
+    def release(self, fault):
+        """End a `hold`."""
+        Path(fault["when"]).unlink()
 
     def end_undisturbed(self, world, redone=0):
         self.wait_for_steps(world)

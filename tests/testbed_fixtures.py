@@ -1,6 +1,7 @@
 """Fixtures for tests that need etcd, test hosts or programs of their own."""
 
 import os
+import subprocess
 from contextlib import closing
 
 import pytest
@@ -32,6 +33,37 @@ def etcd(request, etcd_installed, tmp_path_factory):
     address = request.getfixturevalue("network").address if on_bridge else "127.0.0.1"
     with Etcd(tmp_path_factory.mktemp("etcd"), address) as etcd:
         yield etcd
+
+
+@pytest.fixture
+def shared_bucket(request, monkeypatch):
+    """A bucket that test hosts reach too, if the test also uses `network`."""
+    import s3fs
+
+    from tests.shared_bucket import SharedBucket
+
+    on_bridge = "network" in request.fixturenames
+    address = request.getfixturevalue("network").address if on_bridge else "127.0.0.1"
+    with SharedBucket(address) as bucket:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        for name, value in bucket.own_variables.items():
+            monkeypatch.setenv(name, value)
+        s3fs.S3FileSystem.clear_instance_cache()
+        yield bucket
+    s3fs.S3FileSystem.clear_instance_cache()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A file system of 16 MB, for a test to fill."""
+    disk = tmp_path / "small disk"
+    disk.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk]
+    if subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("file systems cannot be mounted here")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 @pytest.fixture

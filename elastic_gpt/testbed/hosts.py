@@ -4,6 +4,7 @@ A host has no default route and so no DNS. It reaches the bridge and the other h
 """
 
 import ipaddress
+import itertools
 import random
 import socket
 import subprocess
@@ -52,14 +53,14 @@ class Host:
         """Pull the cable. Connections go silent; nobody is told."""
         _run("ip", "link", "set", self._cable, "down")
 
-    def cut_from(self, other: "Host") -> None:
-        """Drop what this host sends to one other. Both still reach the bridge."""
+    def cut_from(self, other: "Host | Network") -> None:
+        """Drop what this host sends to one other, or to this machine's servers on the bridge."""
         self._ip(
             "neigh", "replace", other.address, "lladdr", _NOBODY, "dev", _INTERFACE, "nud", "perm"
         )
 
     def mend(self) -> None:
-        """Undo `cut` and `cut_from`."""
+        """Undo `cut`, `cut_from` and this host's part in a `partition`."""
         _run("ip", "link", "set", self._cable, "up")
         self._ip("neigh", "flush", "dev", _INTERFACE, "nud", "all")
 
@@ -117,6 +118,13 @@ class Network:
         self._hosts.append(host)
         host._plug_into(self._bridge)
         return host
+
+
+def partition(side: Sequence[Host], other_side: Sequence[Host]) -> None:
+    """Nothing passes between the sides. Each still reaches its own hosts and the bridge."""
+    for one, other in itertools.product(side, other_side):
+        one.cut_from(other)
+        other.cut_from(one)
 
 
 def _claim_bridge() -> tuple[str, ipaddress.IPv4Network]:

@@ -93,11 +93,15 @@ class LocalJob(contextlib.ExitStack):
         words = [*self._launch, address, *launch, *self._script, *arguments]
         loopback = {} if host else {"GLOO_SOCKET_IFNAME": _loopback_interface()}
         name = f"node{len(self.nodes)}"
-        own = {**loopback, "ELASTIC_GPT_NODE": name, **(env or {})}
-        node = Node(name, words, self.folder, host, own)
+        own = {"ELASTIC_GPT_NODE": name, "XDG_STATE_HOME": str(self.disk(host, name) / "state")}
+        node = Node(name, words, self.folder, host, {**loopback, **own, **(env or {})})
         self.callback(node.close)
         self.nodes.append(node.start())
         return node
+
+    def disk(self, host: Host | None, node: str) -> Path:
+        """A machine's own disk. A test host is one machine, and so is a node without a host."""
+        return self.folder / "disks" / (host.name if host else node)
 
     def live_nodes(self) -> list[Node]:
         return [node for node in self.nodes if node.returncode is None]

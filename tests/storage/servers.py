@@ -1,4 +1,4 @@
-"""An SFTP server, and a link that can be slow or hang. Both are on loopback."""
+"""An SFTP server, and a link that can be slow or hang. Both are on this machine."""
 
 import asyncio
 import socket
@@ -10,11 +10,11 @@ from contextlib import suppress
 class Link:
     """A TCP proxy to `port`. While it hangs, connections stay open and nothing moves."""
 
-    def __init__(self, port):
+    def __init__(self, port, address="127.0.0.1"):
         self.bytes_per_s = None
         self.hang_after_bytes = None  # counted down in both directions
         self._target, self._sockets = port, []
-        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener = socket.create_server((address, 0))
         self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)  # it is no store
         self.port = self._listener.getsockname()[1]
 
