@@ -7,12 +7,14 @@ from pathlib import Path
 
 from elastic_gpt.cli.arguments import Parser, positive_int
 from elastic_gpt.cli.training_flags import parse_training_flags
-from elastic_gpt.errors import UserError
+from elastic_gpt.errors import UserError, warn
 from elastic_gpt.storage import Folder
 from elastic_gpt.testbed.drill import ENDLESS, REQUIRED, Drill
-from elastic_gpt.testbed.faults import FAULTS
+from elastic_gpt.testbed.faults import FAULTS, NEED_HOSTS, NEED_THREE_NODES
 from elastic_gpt.testbed.hosts import namespaces_allowed
 from elastic_gpt.testbed.job import cleaning_up_on_signals
+
+_NO_HOSTS = "it needs network namespaces (Linux, as root) and a run on a local disk"
 
 
 def main(argv: list[str]) -> int:
@@ -47,7 +49,7 @@ def main(argv: list[str]) -> int:
         nodes=arguments.nodes,
         seed=arguments.seed,
         backend=arguments.backend,
-        use_hosts=can_cut and ("cut" in faults or None in faults),
+        use_hosts=can_cut and any(fault in (*NEED_HOSTS, None) for fault in faults),
         training_flags=training_flags,
     )
     with cleaning_up_on_signals():
@@ -60,13 +62,14 @@ def main(argv: list[str]) -> int:
 def _choose(
     named: list[str], random: int | None, can_cut: bool, backend: str, nodes: int
 ) -> list[str | None]:
-    impossible = {}
+    impossible: dict[str, str] = {}
     if not can_cut:
-        impossible["cut"] = "it needs network namespaces (Linux, as root) and a run on a local disk"
+        impossible |= dict.fromkeys(NEED_HOSTS, _NO_HOSTS)
     if nodes < 3:
-        impossible["kill-twice"] = "it needs --nodes 3 or more"
+        impossible |= dict.fromkeys(NEED_THREE_NODES, "it needs --nodes 3 or more")
     if backend == "etcd":
-        impossible["restart-etcd"] = "the stock backend does not survive it"
+        fatal = ("restart-etcd", "partition", "partition-kill")
+        impossible |= dict.fromkeys(fatal, "the stock backend does not survive it")
         if random:
             raise UserError("--random restarts etcd, which only --backend etcd3 survives")
     for name in named:
@@ -74,6 +77,8 @@ def _choose(
             raise UserError(f"there is no fault {name!r}; choose from {', '.join(FAULTS)}")
         if name in impossible:
             raise UserError(f"cannot apply {name}: {impossible[name]}")
+    if not can_cut and (random or not named):
+        warn(f"the drill pulls no cable and makes no partition: for that {_NO_HOSTS}")
     if named or random:
         return [*named, *[None] * (random or 0)]
     return [name for name in FAULTS if name not in impossible]

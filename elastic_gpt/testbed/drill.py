@@ -70,7 +70,7 @@ class Drill:
             print(f"starting {self.nodes} nodes on {self.backend}; logs: {self.folder}", flush=True)
             saboteur.start(self.nodes)
 
-            print(f"{'':>3} {'fault':<13}{'nodes':>6}{'step':>8}{'pause':>9}{'steps redone':>14}")
+            print(f"{'':>3} {'fault':<15}{'nodes':>6}{'step':>8}{'pause':>9}{'steps redone':>14}")
             recoveries = []
             for number, fault in enumerate(self.faults, 1):
                 for recovery in saboteur.apply(fault or saboteur.draw()):
@@ -93,9 +93,9 @@ class Drill:
 
 def _row(number: int, recovery: Recovery) -> str:
     return (
-        f"{number:>3} {recovery.event:<13}{recovery.nodes:>6}{recovery.before.step:>8}"
-        f"{recovery.pause_s:>7.2f} s{recovery.steps_redone:>14}"
-    )
+        f"{number:>3} {recovery.event:<15}{recovery.nodes:>6}{recovery.before.step:>8}"
+        f"{recovery.pause_s:>7.2f} s{recovery.steps_redone:>14}  {recovery.note}"
+    ).rstrip()
 
 
 def _print_goodput(job: LocalJob, recoveries: list[Recovery]) -> None:

@@ -5,13 +5,13 @@ import random
 import signal
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from elastic_gpt.run.folder import Run
 from elastic_gpt.run.snapshots import Damaged, Snapshot
 from elastic_gpt.testbed.etcd import Etcd
-from elastic_gpt.testbed.hosts import Host, Network
+from elastic_gpt.testbed.hosts import Host, Network, partition
 from elastic_gpt.testbed.job import LocalJob, Step, count_redone
 from elastic_gpt.testbed.nodes import Node
 
@@ -20,11 +20,15 @@ FAULTS = {
     "terminate": "a node gets SIGTERM",
     "freeze": "a node stands still until the others have gone on, then thaws",
     "cut": "a node's cable is pulled until the others have gone on, then mended",
+    "partition": "the nodes are split into two sides, of which one may lose etcd, then healed",
+    "partition-kill": "a partition, in which a node loses power before it heals",
     "kill-twice": "a node loses power, and a second one while the others regroup",
     "join": "a node arrives",
     "damage": "every node loses power, and a bit flips in the newest snapshot",
     "restart-etcd": "etcd is killed, and starts again",
 }
+NEED_HOSTS = ("cut", "partition", "partition-kill")
+NEED_THREE_NODES = ("kill-twice", "partition-kill")
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Recovery:
     after: Step
     step_s: float  # what a step takes when nothing happens
     steps_redone: int
+    note: str = ""
 
     @property
     def pause_s(self) -> float:
@@ -51,6 +56,10 @@ def useful_seconds(steps: list[Step], recoveries: list[Recovery]) -> float:
 
 def _step_seconds(steps: list[Step]) -> float:
     return statistics.median(b.time - a.time for a, b in itertools.pairwise(steps[-4:]))
+
+
+def _hosts(nodes: list[Node]) -> list[Host]:
+    return [node.host for node in nodes if node.host]
 
 
 class Saboteur:
@@ -77,13 +86,14 @@ class Saboteur:
         self._job.wait_for_steps(nodes)
 
     def draw(self) -> str:
-        """A fault that can strike as things stand. Joins weigh more, to make up for the losses."""
+        """A fault that can strike as things stand. Joins weigh more, to make up for the losses,
+        and so do partitions while there are nodes enough for a side of two."""
         nodes = len(self._job.live_nodes())
         names = ["damage", "restart-etcd"]
         names += ["join"] * 3 * (nodes < self._max_nodes)
-        names += ["kill", "terminate", "freeze", *["cut"] * bool(self._network)] * (nodes > 1)
-        names += ["kill-twice"] * (nodes > 2)
-        return self._random.choice(names)
+        names += ["kill", "terminate", "freeze", "cut", "partition"] * (nodes > 1)
+        names += ["kill-twice", "partition", "partition", "partition-kill"] * (nodes > 2)
+        return self._random.choice([n for n in names if self._network or n not in NEED_HOSTS])
 
     def apply(self, fault: str) -> Iterator[Recovery]:
         """Strike, and wait until training goes on. Some faults first need a node more or less."""
@@ -97,9 +107,9 @@ class Saboteur:
                 yield from self.apply("terminate")
             yield self._measure(fault, len(self._job.live_nodes()) + 1, self._add_node)
         else:
-            for _ in range(2 + (fault == "kill-twice") - nodes):
+            for _ in range(2 + (fault in NEED_THREE_NODES) - nodes):
                 yield from self.apply("join")
-            yield from self._remove_node(fault)
+            yield from (self._partition if "partition" in fault else self._remove_node)(fault)
 
     def _remove_node(self, fault: str) -> Iterator[Recovery]:
         live = self._job.live_nodes()
@@ -120,6 +130,48 @@ class Saboteur:
             yield self._measure(fault, rest, victim.host.cut)
             yield self._come_back("mend", victim, victim.host.mend)
 
+    def _partition(self, fault: str) -> Iterator[Recovery]:
+        live, leader, network = self._job.live_nodes(), self._job.leader(), self._network
+        assert network
+        order = self._random.sample([node for node in live if node is not leader], len(live) - 1)
+        order.insert(self._random.choice([0, len(order)]), leader)
+        size = self._random.randint(1, len(live) // 2)
+        sides = order[:size], order[size:]
+        without_etcd = self._random.choice([*sides, []])
+        before = self._run.generations.latest_number()
+
+        def split() -> None:
+            for host in _hosts(without_etcd):
+                host.cut_from(network)
+            partition(*map(_hosts, sides))
+
+        def winner() -> list[Node]:
+            return self._job.wait_for(lambda: self._side_in_charge(sides, before), "a side to win")
+
+        def heal() -> None:
+            for host in _hosts(live):
+                host.mend()
+
+        note = " | ".join(
+            " ".join(node.name + " (leader)" * (node is leader) for node in side)
+            + " without etcd" * (side is without_etcd)
+            for side in sides
+        )
+        yield replace(self._measure(fault, lambda: len(winner()), split), note=note)
+        if fault == "partition-kill":
+            working = winner()  # if that is one node, its steps would die with it
+            victim = self._random.choice([node for node in order if [node] != working])
+            rest = len(working) - (victim in working)
+            yield replace(self._measure("kill", rest, victim.kill), note=victim.name)
+        yield self._measure("heal", len(self._job.live_nodes()), heal)
+
+    def _side_in_charge(self, sides: Iterable[list[Node]], after: int) -> list[Node] | None:
+        """The larger side gets to claim the run first, but either may win."""
+        latest = self._run.generations[self._run.generations.latest_number()]
+        members = {member.rpartition("-")[0] for member in latest.start().get("members", [])}
+        matches = (side for side in sides if {node.name for node in side} == members)
+        return next(matches, None) if latest.number > after else None
+
     def _kill_twice(self, first: Node, second: Node) -> None:
         second.freeze()  # so that the regrouping cannot be over before it dies
         first.kill()
@@ -133,7 +185,10 @@ class Saboteur:
 
         return self._measure(event, len({node, *self._job.live_nodes()}), revive)
 
-    def _measure(self, event: str, nodes: int, action: Callable[[], object]) -> Recovery:
+    def _measure(
+        self, event: str, nodes: int | Callable[[], int], action: Callable[[], object]
+    ) -> Recovery:
+        """`nodes` is how many train afterwards, or a function that finds that out."""
         job = self._job
         job.catch_up()
         # Waits end at a step's line, but a fault may strike at any point of a step.
@@ -141,6 +196,7 @@ class Saboteur:
         job.catch_up()
         first, struck = len(job.steps) - 1, time.time()
         action()
+        nodes = nodes() if callable(nodes) else nodes
         job.wait_for_steps(nodes, count=4)
         steps = job.steps[first:]
         before, after = max(itertools.pairwise(steps), key=lambda pair: pair[1].time - pair[0].time)

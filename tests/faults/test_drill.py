@@ -15,6 +15,7 @@ from elastic_gpt.cli import main
 from elastic_gpt.rendezvous.network import free_port
 from elastic_gpt.testbed.drill import Drill
 from elastic_gpt.testbed.faults import Recovery, useful_seconds
+from elastic_gpt.testbed.hosts import namespaces_allowed
 from elastic_gpt.testbed.job import Step, count_redone
 from tests.jobs import status, train
 from tests.training_fixtures import small, write_stories
@@ -55,6 +56,25 @@ def test_a_drill_reports_each_fault_and_the_verdict(tmp_path):
     assert [row[:2] for row in rows] == [("restart-etcd", "2"), ("damage", "2"), ("kill", "1")]
     assert int(rows[0][2]) == 0 and int(rows[1][2]) > 0
     assert re.search(r"goodput \d+%", output) and output.endswith("the weights match\n")
+
+
+@pytest.mark.slow
+def test_one_side_of_a_partition_goes_on_and_all_that_live_meet_again(tmp_path, network):
+    output = Command(tmp_path, "drill", "partition", "partition-kill", "--nodes=3").finish()
+    rows = re.findall(r"^ +\d (\S+) +(\d) +\d+ +[\d.]+ s +\d+", output, re.MULTILINE)
+    events, nodes = zip(*rows, strict=True)
+    assert events == ("partition", "heal", "partition-kill", "kill", "heal")
+    assert (nodes[1], nodes[4]) == ("3", "2") and "3" not in (nodes[0], nodes[2], nodes[3])
+    assert output.endswith("the weights match\n")
+
+
+def test_a_drill_says_what_it_leaves_out_without_namespaces(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr("elastic_gpt.cli.drill.namespaces_allowed", lambda: False)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(Drill, "run", lambda drill: not drill.use_hosts)
+    assert main(["drill", "--random=5"]) == 0
+    assert "makes no partition" in capsys.readouterr().err
+    assert main(["drill", "partition"]) == 2
 
 
 @pytest.mark.parametrize(
@@ -98,6 +118,8 @@ def test_ctrl_c_leaves_no_process_behind(tmp_path):
     [
         (["melt"], "there is no fault 'melt'"),
         (["kill-twice"], "needs --nodes 3"),
+        (["partition-kill"], "needs --nodes 3"),
+        (["partition", "--backend", "etcd"], "does not survive"),
         (["--out", "."], "must be new or empty"),
         (["--", "--minutes", "1"], "give one budget"),
         (["restart-etcd", "--backend", "etcd"], "does not survive"),
@@ -113,8 +135,8 @@ def test_mistakes_are_caught_before_anything_starts(words, message, capsys):
 @pytest.mark.parametrize("seed", [1, 2, 3])
 def test_a_hundred_random_faults(tmp_path, seed):
     output = Command(tmp_path, "drill", "--random=100", "--nodes=3", f"--seed={seed}").finish()
-    redone = re.findall(r"^ *\d+ (\S+) .* s +(\d+)$", output, re.MULTILINE)
-    assert "kill-twice" in dict(redone)
+    redone = re.findall(r"^ *\d+ (\S+) .* s +(\d+)\b", output, re.MULTILINE)
+    assert {"kill-twice", *["partition"] * namespaces_allowed()} <= {*dict(redone)}
     assert {fault for fault, steps in redone if int(steps)} <= {"damage"}
 
 
