@@ -2,23 +2,31 @@
 
 They last as long as the process, and depend on no collective, store or etcd. Each connection
 carries one direction, so either side can dial again without asking the other. A status goes out
-when it has changed, and an empty line when it has not.
+when it has changed, and an empty line when it has not. None goes out or is read before the
+handshake.
 """
 
 import contextlib
 import errno
+import hmac
 import selectors
 import socket
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 
+from elastic_gpt.distributed import handshake, unversioned
+from elastic_gpt.distributed.handshake import Introduction
 from elastic_gpt.distributed.messages import Contact, Status
 
 _REDIAL_S = 0.25
 _CONNECT_TIMEOUT_S = 1.0
 _GREETING_TIMEOUT_S = 60.0
 _MAX_LINE_BYTES = 2**22
+_MAX_GREETING_BYTES = 2**16
+_MAX_STRANGERS = 256  # connections that have proven nothing yet, each of which takes a descriptor
+# The connection is broken, or what came over it is not one of our messages.
+_BROKEN = (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
 @dataclass
@@ -33,7 +41,9 @@ class _Incoming:
     socket: socket.socket
     opened_at: float = field(default_factory=time.monotonic)
     unread: bytes = b""
-    greeted: bool = False
+    proof: bytes | None = None  # what the caller must send next
+    is_proven: bool = False
+    is_unversioned: bool = False
     worker: str | None = None
 
 
@@ -45,15 +55,28 @@ class _Outgoing:
     connected: bool = False
     unsent: bytes = b""
     line: bytes = b""  # the last status that was queued
+    call: bytes = b""  # while it waits for the answer
+    unread: bytes = b""
+    outsider: Introduction | None = None  # who answered last time, if that was no peer
+    is_mute: bool = False  # it hung up without an answer
+    is_owed_notice: bool = False
 
 
 class Links:
-    """One thread makes all calls but `wake`."""
+    """One thread makes all calls but `wake`, `outsiders` and `all_have_answered`."""
 
-    def __init__(self, listener: socket.socket, worker: str, silence_s: float) -> None:
+    def __init__(
+        self,
+        listener: socket.socket,
+        contact: Contact,
+        introduce: Callable[[], Introduction],
+        silence_s: float,
+    ) -> None:
+        self.contact = contact
+        self.secret: bytes | None = None  # until there is one, nobody is a peer
         self.peers: dict[str, Peer] = {}
         self.refused: set[str] = set()  # workers at whose address nobody listens
-        self._listener, self._worker, self._silence_s = listener, worker, silence_s
+        self._listener, self._introduce, self._silence_s = listener, introduce, silence_s
         self._incoming: list[_Incoming] = []
         self._outgoing: dict[str, _Outgoing] = {}
         self._line = b""
@@ -69,9 +92,24 @@ class Links:
         with contextlib.suppress(OSError):
             self._bell.send(b"!")
 
+    def use_secret(self, secret: bytes | None) -> None:
+        if secret != self.secret:
+            self.secret = secret
+            for link in self._outgoing.values():
+                if link.outsider:  # it may be a peer after all
+                    link.outsider, link.dialled_at = None, 0.0
+
+    def outsiders(self) -> list[Introduction]:
+        """Those that were dialled and are no peers. A mere caller could be anyone."""
+        return list(filter(None, (link.outsider for link in self._outgoing.copy().values())))
+
+    def all_have_answered(self, workers: Iterable[str]) -> bool:
+        links = (self._outgoing.get(w) for w in workers if w not in self.refused)
+        return all(link and (link.outsider or (link.connected and not link.call)) for link in links)
+
     def dial(self, contacts: Iterable[Contact]) -> None:
         """Keep a connection to each of these, and to nobody else."""
-        wanted = {contact.worker: contact for contact in contacts if contact.worker != self._worker}
+        wanted = {c.worker: c for c in contacts if c.worker != self.contact.worker}
         for worker in self._outgoing.keys() - wanted.keys():
             self._hang_up(self._outgoing.pop(worker))
             self.refused.discard(worker)
@@ -101,8 +139,8 @@ class Links:
                 self._read(key.data)
             else:
                 self._serve(key.data, events)
-        for link in [link for link in self._incoming if link.worker is None]:
-            if time.monotonic() - link.opened_at > _GREETING_TIMEOUT_S:
+        for later, link in enumerate([link for link in self._incoming[::-1] if not link.worker]):
+            if later >= _MAX_STRANGERS or time.monotonic() - link.opened_at > _GREETING_TIMEOUT_S:
                 self._drop(link)
         return self._has_news
 
@@ -122,7 +160,7 @@ class Links:
         self._hang_up(link)
         link.dialled_at = time.monotonic()
         address, port = link.contact.address, link.contact.port
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(*_BROKEN, OverflowError):  # etcd may list anything
             link.socket = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
             self._selector.register(link.socket, selectors.EVENT_WRITE, link)
             link.socket.setblocking(False)
@@ -136,11 +174,18 @@ class Links:
     def _dialled(self, link: _Outgoing, code: int) -> None:
         if code == errno.ECONNREFUSED:
             self.refused.add(link.contact.worker)
+            link.outsider = None
         if code:
             return self._hang_up(link)
         self.refused.discard(link.contact.worker)
-        link.connected, link.line = True, b""
-        link.unsent = link.contact.worker.encode() + b"\n"  # shows that we were told of it
+        if link.is_owed_notice and link.socket:
+            link.is_owed_notice = link.is_mute = False
+            notice = unversioned.notice(link.contact.worker, self._introduce(), self.contact)
+            with contextlib.suppress(OSError):
+                link.socket.sendall(notice)
+            return self._hang_up(link)
+        link.call = handshake.call(link.contact)
+        link.connected, link.line, link.unread, link.unsent = True, b"", b"", link.call + b"\n"
         return self._write(link)
 
     def _serve(self, link: _Outgoing, events: int) -> None:
@@ -148,16 +193,34 @@ class Links:
             return
         if not link.connected:
             self._dialled(link, link.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
-        elif events & selectors.EVENT_READ:  # nothing comes this way but the end
-            self._hang_up(link)
-        else:
+        elif not events & selectors.EVENT_READ or self._take_answer(link):
             self._write(link)
+        else:
+            self._hang_up(link)
+
+    def _take_answer(self, link: _Outgoing) -> bool:
+        """Whether the connection goes on. After the answer, nothing comes this way but the end."""
+        assert link.socket
+        if not link.call:
+            return False
+        link.is_mute = True
+        with contextlib.suppress(*_BROKEN):
+            link.unread += (data := link.socket.recv(_MAX_GREETING_BYTES))
+            answer, is_whole, _ = link.unread.partition(b"\n")
+            if not is_whole:
+                return bool(data) and len(answer) < _MAX_GREETING_BYTES
+            other, proof = handshake.conclude(self.secret, link.call, answer)
+            link.outsider, link.is_mute = None if proof else other, False
+            if proof:
+                link.call, link.unsent = b"", link.unsent + proof + b"\n"
+                return True
+        return False
 
     def _write(self, link: _Outgoing, heartbeat: bool = False) -> None:
         assert link.socket
         link.unsent = link.unsent or b"\n" * heartbeat
         try:
-            while link.unsent or link.line != self._line:
+            while link.unsent or (link.line != self._line and not link.call):
                 if not link.unsent:
                     link.line, link.unsent = self._line, self._line + b"\n"
                 link.unsent = link.unsent[link.socket.send(link.unsent) :]
@@ -177,7 +240,7 @@ class Links:
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
-            while True:
+            for _ in range(_MAX_STRANGERS // 2):  # so that a flood holds no heartbeat up
                 link = _Incoming(self._listener.accept()[0])
                 link.socket.setblocking(False)
                 self._selector.register(link.socket, selectors.EVENT_READ, link)
@@ -188,31 +251,50 @@ class Links:
         if link not in self._incoming:
             return None
         try:
-            data = link.socket.recv(2**20)
-            if data and len(link.unread) < _MAX_LINE_BYTES:
+            limit = _MAX_LINE_BYTES if link.is_proven else _MAX_GREETING_BYTES
+            if (data := link.socket.recv(min(limit, 2**20))) and len(link.unread) < limit:
                 return self._take(link, data)
         except BlockingIOError:
             return None
-        except (OSError, ValueError, TypeError, KeyError, AttributeError):
-            pass  # it is broken, or not one of ours
+        except _BROKEN:
+            pass
         if link.worker:
             self.peers[link.worker].closed = self._has_news = True
         return self._drop(link)
 
     def _take(self, link: _Incoming, data: bytes) -> None:
         *lines, link.unread = (link.unread + data).split(b"\n")
-        if lines and not link.greeted:
-            if lines.pop(0) != self._worker.encode():
-                raise ValueError("it means another worker")
-            link.greeted = True
-        if line := next(filter(None, reversed(lines)), None):
-            status = Status.from_json(line)
+        lines = list(filter(None, lines))
+        while lines and not link.is_proven:
+            self._greet(link, lines.pop(0))
+        if lines:
+            status = Status.from_json(lines[-1])
             for older in [o for o in self._incoming if o.worker == status.worker and o is not link]:
                 self._drop(older)
             link.worker, self._has_news = status.worker, True
             self.peers[status.worker] = Peer(status, time.monotonic())
         elif link.worker:
             self.peers[link.worker].heard_at = time.monotonic()
+
+    def _greet(self, link: _Incoming, line: bytes) -> None:
+        """Raises ValueError for a caller that is no peer."""
+        if link.proof:
+            if not hmac.compare_digest(line, link.proof):
+                raise ValueError("it does not have the secret")
+            link.is_proven = True
+        elif link.is_unversioned:
+            worker, other = unversioned.introduction(line)
+            if (dialled := self._outgoing.get(worker)) and dialled.is_mute:
+                dialled.outsider, dialled.is_owed_notice = other, not other.generation
+            raise ValueError("it has no handshake")
+        elif line == self.contact.worker.encode():
+            link.is_unversioned = True
+        else:
+            places = [self.contact, replace(self.contact, address=link.socket.getsockname()[0])]
+            answer, link.proof = handshake.answer(self.secret, line, self._introduce(), places)
+            link.socket.sendall(answer + b"\n")
+            if not link.proof:
+                raise ValueError("it cannot be a peer")
 
     def _drop(self, link: _Incoming) -> None:
         self._incoming.remove(link)

@@ -13,9 +13,11 @@ from typing import Any
 
 from elastic_gpt.distributed import rules
 from elastic_gpt.distributed.agents import Agent
+from elastic_gpt.distributed.handshake import PROTOCOL, Introduction
 from elastic_gpt.distributed.links import Links
 from elastic_gpt.distributed.messages import Contact, Phase, Status
 from elastic_gpt.distributed.rules import View
+from elastic_gpt.errors import warn
 
 BEAT_S = 0.1
 MEMORY_S = 60.0  # for how long a lost peer's last words are kept
@@ -29,13 +31,37 @@ class Peers:
         self.changed = threading.Condition()  # guards `view`
         self.on_break: Callable[[str], None] = lambda cause: None
         self._agent, self._timeout_s = agent, timeout_s
-        self._links = Links(agent.listener, me.worker, timeout_s)
+        self._links = Links(agent.listener, me.contact, self.introduce, timeout_s)
+        self._secret: bytes | None = None
+        self._turned_away: set[str] = set()
         self._sent = me
         self._closed = False
 
     @property
     def me(self) -> Status:
         return self.view.me
+
+    @property
+    def has_secret(self) -> bool:
+        return self._secret is not None
+
+    @property
+    def outsiders(self) -> list[Introduction]:
+        """The workers that the agent lists, and that have another secret or protocol, or none."""
+        return self._links.outsiders()
+
+    @property
+    def all_have_answered(self) -> bool:
+        listed = {contact.worker for contact in self._listed()}
+        return self._links.all_have_answered(listed - {self.me.worker})
+
+    def use_secret(self, secret: bytes) -> None:
+        """Until then this worker hears nobody, and tells nobody its status."""
+        self._secret = secret
+        self._links.wake()
+
+    def introduce(self) -> Introduction:
+        return Introduction.of(self.view.heard, self._links.secret is not None)
 
     def update(self, **changes: Any) -> None:
         """Change this worker's status. Once it is leaving, its phase and group stay as they are."""
@@ -82,8 +108,10 @@ class Peers:
                 interval_s = BEAT_S * max(1, len(self._links.peers) / 16)
                 next_beat = now + min(interval_s, self._timeout_s / 4)
             if has_news or beat:
+                self._links.use_secret(self._secret)
                 self._judge(now)
                 self._dial()
+                self._mention_outsiders()
                 me = self.me
                 line = line if line and me is self._sent else me.to_json()
                 self._links.send(line, beat)
@@ -94,8 +122,12 @@ class Peers:
 
     def close(self) -> None:
         """Send the last status, and end the thread."""
+
+        def is_told() -> bool:  # a peer that is heard may still be in the handshake the other way
+            return self._sent is self.me and self._links.all_have_answered(self.view.peers)
+
         with self.changed:
-            self.changed.wait_for(lambda: self._closed or self._sent is self.me, 1.0)
+            self.changed.wait_for(lambda: self._closed or is_told(), 1.0)
         self._closed = True
         self._links.wake()
 
@@ -130,10 +162,25 @@ class Peers:
     def _dial(self) -> None:
         directory, view = self._agent.directory(), self.view
         self.update(contact=replace(self.me.contact, address=directory.address))
-        listed = [
+        self._links.contact = self.me.contact
+        met = [status.contact for status in (*view.peers.values(), *view.silent.values())]
+        self._links.dial([*met, *self._listed()])
+
+    def _listed(self) -> list[Contact]:
+        return [
             Contact(worker, node.address, port)
-            for node in directory.nodes
+            for node in self._agent.directory().nodes
             for worker, port in node.ports.items()
         ]
-        met = [status.contact for status in (*view.peers.values(), *view.silent.values())]
-        self._links.dial([*met, *listed])
+
+    def _mention_outsiders(self) -> None:
+        """A worker that may yet be the one to leave keeps quiet."""
+        me = self.me
+        if me.local_rank or not self._links.secret or not (me.vetted or me.incumbent):
+            return
+        for other in self.outsiders:
+            is_alien = other.protocol != PROTOCOL
+            if (is_alien or other.has_secret) and other.node not in self._turned_away:
+                self._turned_away.add(other.node)
+                why = f"it runs {other.software}" if is_alien else "its --out holds another secret"
+                warn(f"node {me.node} does not work with node {other.node}: {why}")

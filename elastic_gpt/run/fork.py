@@ -19,6 +19,7 @@ from elastic_gpt.run.folder import Run
 from elastic_gpt.run.generations import Record, Replaced
 from elastic_gpt.run.recipe import Recipe, recipe_at
 from elastic_gpt.run.rollback import whole_snapshot
+from elastic_gpt.run.secret import SECRET
 from elastic_gpt.run.snapshots import Damaged, Snapshot, SnapshotName
 
 ORIGIN = "fork.json"
@@ -68,7 +69,7 @@ def _check_is_free(new: Run) -> None:
             f"{new} holds a fork that is under way or was cut short; delete it, or choose "
             "another --to"
         )
-    if present:
+    if set(present) - {SECRET}:  # which a job that never began may have left
         raise UserError(f"{new} is not empty, and a fork overwrites nothing; choose another --to")
 
 

@@ -6,9 +6,11 @@ import os
 import secrets
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO
 
+from elastic_gpt.storage.redaction import PRIVATE_SUFFIX
 from elastic_gpt.storage.store import Buffer, Store, parent, unfinished_name
 
 
@@ -51,9 +53,21 @@ class Disk(Store):
                 _sync_folder(folder)
 
     def create(self, path: str, data: bytes) -> None:
+        """By a hard link, so that a crash or a full disk leaves no empty file under that name."""
         _make_folder_for(path)
-        with contextlib.suppress(FileExistsError), open(path, "xb") as file:
-            _write_through(file, [data])
+        opener = partial(os.open, mode=0o600 if path.endswith(PRIVATE_SUFFIX) else 0o666)
+        unfinished = Path(unfinished_name(path, secrets.token_hex(4)))
+        try:
+            with open(unfinished, "xb", opener=opener) as file:
+                _write_through(file, [data])
+            with contextlib.suppress(FileExistsError):
+                try:
+                    os.link(unfinished, path)
+                except OSError:  # it exists, or this drive has no links
+                    with open(path, "xb", opener=opener) as file:
+                        _write_through(file, [data])
+        finally:
+            unfinished.unlink(missing_ok=True)
 
     def append(self, path: str, data: bytes) -> None:
         _make_folder_for(path)

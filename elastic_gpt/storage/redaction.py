@@ -4,6 +4,8 @@ import os
 import re
 
 BUCKET_SCHEMES = ("s3", "s3a", "gs", "gcs")
+# A file with such a name is created for its owner alone, in the stores that have modes.
+PRIVATE_SUFFIX = ".secret"
 
 _SECRET_VARIABLE = re.compile("SECRET|TOKEN|PASSWORD|_KEY")
 # A user's name and the colon before a password. Only buckets have no port that it could be.

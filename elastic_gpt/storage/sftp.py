@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from elastic_gpt.errors import UserError
+from elastic_gpt.storage.redaction import PRIVATE_SUFFIX
 from elastic_gpt.storage.store import STALL_S, Buffer, Stalled, Store, parent, unfinished_name
 from elastic_gpt.storage.urls import resolve
 
@@ -76,7 +77,7 @@ class Sftp(Store):
         with self._connection() as filesystem:
             _make_folder(filesystem.ftp, parent(path))
             try:
-                file = filesystem.ftp.open(path, "wbx")
+                file = _open_new(filesystem.ftp, path)
             except OSError:  # the protocol has no word for "it exists"
                 if not _exists(filesystem.ftp, path):
                     raise
@@ -109,6 +110,17 @@ class Sftp(Store):
                 raise Stalled(f"the link to the store moved nothing for {TIMEOUT_S:g} s") from None
             raise
         self._idle.append(filesystem)
+
+
+def _open_new(client: Any, path: str) -> Any:
+    """paramiko's `open` takes no mode, and after a chmod another user might have the file open."""
+    from paramiko import SFTPAttributes, SFTPFile, sftp
+
+    attributes = SFTPAttributes()
+    attributes.st_mode = 0o600 if path.endswith(PRIVATE_SUFFIX) else None
+    flags = sftp.SFTP_FLAG_WRITE | sftp.SFTP_FLAG_CREATE | sftp.SFTP_FLAG_EXCL
+    _, reply = client._request(sftp.CMD_OPEN, path, flags, attributes)
+    return SFTPFile(client, reply.get_binary(), "wb")
 
 
 def _exists(client: Any, path: str) -> bool:

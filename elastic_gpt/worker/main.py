@@ -27,9 +27,11 @@ from elastic_gpt.output import exit_now
 from elastic_gpt.run.folder import Run
 from elastic_gpt.run.generations import Replaced
 from elastic_gpt.run.recipe import Data
+from elastic_gpt.run.secret import has_secret, make_secret
 from elastic_gpt.storage import first_line
 from elastic_gpt.training import micro_batch
 from elastic_gpt.training.device import Device, is_out_of_memory
+from elastic_gpt.worker.access import Access
 from elastic_gpt.worker.exits import node_has_broken, reason_for, restart_job
 from elastic_gpt.worker.participation import Participation
 from elastic_gpt.worker.preflight import Task, confirm_storage, preflight, vet
@@ -57,6 +59,8 @@ class Worker:
         )
         self._timer, self._signals = StallTimer(config.stall_timeout), Signals()
         self._peers = peers = Peers(agent, me, config.peer_timeout_s)
+        can_have_peers = agent.lists_live_nodes or env.size > 1
+        self._access = Access(out, peers) if can_have_peers else None
         self._membership = Membership(
             peers, agent, self._timer, self._is_rigid, config.join_timeout
         )
@@ -69,6 +73,8 @@ class Worker:
         self._signals.catch(under_agent=self._env.agent_pid is not None)
         self._spawn("peers", self._peers.run)
         self._spawn("watchdog", lambda: self._watchdog.run(self._end_without_the_loop))
+        if self._access:
+            self._spawn("secret", self._access.watch)
         try:
             self._meet()
             reason = self._train(self._check())
@@ -93,17 +99,26 @@ class Worker:
         device = Device.choose(self._config, self._env.gpu_index, self._env.size)
         task = preflight(self._env, self._data, self._out, self._config, device)
         self._peers.update(facts=task.facts, incumbent=task.is_incumbent())
-        vet(task, self._peers, self._peers.view)
+        if self._access:
+            self._access.obtain(task.patient_run)
+        self._vet(task)
         return task
+
+    def _vet(self, task: Task) -> None:
+        if self._access:
+            self._access.check(task.patient_run)
+        vet(task, self._peers, self._peers.view)
 
     def _train(self, task: Task) -> ExitReason:
         """Group after group, until the job is over or this worker has to leave."""
         peers, membership = self._peers, self._membership
         replica = None if self._is_rigid else self._build(task, None)
+        if not self._access and not has_secret(task.patient_run):  # it has no use for it itself
+            make_secret(task.patient_run)
         failed_groups: list[list[str]] = []
 
         def while_waiting(view: View) -> None:
-            vet(task, peers, view)
+            self._vet(task)
             if replica and view.me.fenced:
                 replica.recorder.step_down()
 

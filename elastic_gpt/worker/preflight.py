@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 
 from elastic_gpt.config import Config, flag
+from elastic_gpt.distributed.handshake import PROTOCOL
 from elastic_gpt.distributed.messages import Status
 from elastic_gpt.distributed.peers import Peers
 from elastic_gpt.distributed.rules import View
@@ -48,6 +49,7 @@ class Task:
         """What all the workers of a group must agree on."""
         facts = {flag(name): value for name, value in self.config.shared().items()}
         facts |= self.data.facts()
+        facts["the peer protocol"] = PROTOCOL  # so that another release is never the incumbent
         facts["the device"] = self.device.torch_device.type
         if self.config.parallel == "hsdp":  # the nodes sum their gradients shard by shard
             facts[_NODE_SIZE] = self.node_size
@@ -124,12 +126,15 @@ def check_same_storage(
         start.get("group"),
     ):
         if time.monotonic() > deadline:
-            raise UserError(
-                f"--out is not the same storage on all nodes: this one cannot see generation "
-                f"{generation}, which node {node} has written to {run}; use a shared drive or a "
-                "bucket"
-            )
+            raise other_storage(run, f"generation {generation}", node)
         time.sleep(0.2)
+
+
+def other_storage(run: Run, unseen: str, node: str) -> UserError:
+    return UserError(
+        f"--out is not the same storage on all nodes: this one cannot see {unseen}, which node "
+        f"{node} has written to {run}; use a shared drive or a bucket"
+    )
 
 
 def _check_memory(config: Config, device: Device) -> None:

@@ -30,10 +30,12 @@ class ListingAgent(Agent):
 
 
 class ThreadWorker:
-    def __init__(self, name, listed, timeout_s):
+    def __init__(self, name, listed, timeout_s, secret):
         self.name, self._listed = name, listed
         self.agent = ListingAgent(WorkerEnv("job", name), listed)
         self.peers = Peers(self.agent, Status(self.agent.contact, name, name), timeout_s)
+        if secret:
+            self.peers.use_secret(secret)
         self.timer = StallTimer(60)
         self.membership = Membership(self.peers, self.agent, self.timer, False, 60)
         self.thread = threading.Thread(target=self.peers.run, daemon=True)
@@ -55,10 +57,11 @@ class ThreadWorker:
 def make_worker(impatient_gloo):
     listed = {}
 
-    def make(name, timeout_s=60):
-        worker = ThreadWorker(name, listed, timeout_s)
+    def make(name, timeout_s=60, secret=b"the run's"):
+        worker = ThreadWorker(name, listed, timeout_s, secret)
         stack.callback(worker.die)
         return worker
 
+    make.listed = listed
     with ExitStack() as stack:
         yield make

@@ -1,7 +1,6 @@
 """The peer links, and groups that form over them."""
 
 import random
-import socket
 import threading
 from contextlib import suppress
 
@@ -41,17 +40,6 @@ def test_silence_is_noticed_and_the_one_that_froze_blames_nobody(make_worker):
     thaw()
     wait_for(lambda: names(a.peers.view.peers) == ["b"], "its return")
     assert blamed == []
-
-
-@pytest.mark.parametrize("greets", [False, True])
-@pytest.mark.parametrize("noise", [b"GET / HTTP/1.1\r\n\r\n", b"[]\n", b'{"node": 1}\n', b"\xff\n"])
-def test_a_caller_that_is_no_worker_is_hung_up_on(make_worker, greets, noise):
-    a = make_worker("a")
-    with socket.create_connection(("127.0.0.1", a.agent.contact.port), timeout=30) as stranger:
-        stranger.sendall(f"{a.agent.contact.worker}\n".encode() * greets + noise)
-        assert stranger.recv(1) == b""
-    make_worker("b")
-    wait_for(lambda: names(a.peers.view.peers) == ["b"], "a real peer")
 
 
 def keep_summing(worker, sums):
