@@ -38,7 +38,26 @@ def _store_for(filesystem: fsspec.AbstractFileSystem, identity: int) -> "S3":
     filesystem._session_is_owned = False  # or s3fs may replace it
     # With "Expect: 100-continue", aiohttp waits for leave to send a body, and has no time-out.
     filesystem.session.unregister("before-call.s3", add_expect_header)
+    _spare_other_stores_checksums(filesystem)
     return S3(filesystem)
+
+
+def _spare_other_stores_checksums(filesystem: fsspec.AbstractFileSystem) -> None:
+    """botocore adds checksums that only AWS is sure to take. A user's own setting stands."""
+    from botocore.exceptions import BotoCoreError
+
+    session = filesystem.session
+    try:
+        profile = session.get_scoped_config()
+    except BotoCoreError:
+        return  # the first request will say what is wrong
+    services = session.full_config.get("services", {}).get(profile.get("services"), {})
+    places = (vars(filesystem), filesystem.client_kwargs, profile, services.get("s3") or {})
+    endpoints = [*map(os.environ.get, ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"))]
+    if any(endpoints) or any(place.get("endpoint_url") for place in places):
+        for name in ("request_checksum_calculation", "response_checksum_validation"):
+            if name not in profile and f"AWS_{name.upper()}" not in os.environ:
+                session.set_config_variable(name, "when_required")  # `config_kwargs` outranks it
 
 
 class S3(Remote):
