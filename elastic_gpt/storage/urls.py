@@ -8,6 +8,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from elastic_gpt.errors import UserError
+from elastic_gpt.storage.known_hosts import host_key_options
 from elastic_gpt.storage.redaction import BUCKET_SCHEMES, password_in, redact
 
 
@@ -31,7 +32,7 @@ def resolve(url: str | os.PathLike[str], **options: Any) -> tuple[fsspec.Abstrac
         return LocalFileSystem(), os.path.abspath(os.path.expanduser(url))
     _check_login(url)
     try:
-        filesystem, path = fsspec.core.url_to_fs(url, **options)
+        filesystem, path = fsspec.core.url_to_fs(url, **options, **host_key_options(url))
     except Exception as error:
         raise UserError(f"cannot open {redact(url)}: {redact(str(error))}") from None
     return filesystem, path

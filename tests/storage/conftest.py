@@ -37,7 +37,15 @@ def bucket(request, server, monkeypatch):
 
 @pytest.fixture
 def sftp(tmp_path, monkeypatch):
+    import paramiko
+
     monkeypatch.setenv("HOME", str(tmp_path))  # or the client would offer this user's keys
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
     with SftpServer(tmp_path / "served") as server:
+        with paramiko.Transport(("127.0.0.1", server.link.port)) as transport:
+            transport.start_client()
+            key = transport.get_remote_server_key()
+        (tmp_path / ".ssh").mkdir()
+        line = f"[127.0.0.1]:{server.link.port} {key.get_name()} {key.get_base64()}\n"
+        (tmp_path / ".ssh" / "known_hosts").write_text(line)
         yield server
