@@ -4,6 +4,7 @@ import re
 import secrets
 import stat
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from elastic_gpt.errors import StorageError, UserError, warn
@@ -12,6 +13,7 @@ from elastic_gpt.storage.redaction import PRIVATE_SUFFIX
 
 SECRET = f"peers{PRIVATE_SUFFIX}"
 RENEWAL = "delete it while no job is running, and the next job makes a new one"
+_warn_once = cache(warn)
 
 
 def has_secret(run: Run) -> bool:
@@ -48,5 +50,5 @@ def _keep_from_others(path: Path) -> None:
     """As after a download from a bucket, or on a drive that has no modes."""
     with suppress(OSError):
         if path.stat().st_mode & stat.S_IROTH:
-            warn(f"every user has been able to read {path}; {RENEWAL}")
+            _warn_once(f"every user has been able to read {path}; {RENEWAL}")
             path.chmod(0o600)

@@ -183,7 +183,8 @@ class Worker:
     def _connect(self, group: Group, device: Device) -> World:
         shards = len(group.members) if self._is_rigid else self._node_shards
         world, config = self._membership.connect(group, shards), self._config
-        if config.exact or not config.compile or self._is_rigid:  # compiled code is for one count
+        # Compiled code is for one count of threads.
+        if config.exact or config.compile is not True or self._is_rigid:
             self._share_cores(list(filter(None, map(self._peers.view.find, group.workers))))
         if device.is_gpu:
             self._timer.note(f"connecting NCCL; {nccl.GENERAL_ADVICE}", config.join_timeout)
