@@ -21,6 +21,16 @@ _ADVICE = [
     (r"driver version", "the NVIDIA driver is too old for this torch"),
     (r"[Ss]ocket|[Cc]onnect|Bootstrap|No route", "choose the network with NCCL_SOCKET_IFNAME"),
 ]
+_LAST_ERROR = re.compile(r"Last [Ee]rror:\s*(.*)")
+# From torch 2.15 these are plain RuntimeErrors.
+FAILURES = (
+    "NCCL Last Error",
+    "NCCL operation failed",
+    "NCCL operation timed out",
+    "NCCL communicator was aborted",
+    "Failed to initialize NCCL communicator",
+    "Failed to get NCCL unique ID",
+)
 LAUNCH_TIMEOUT_S = 90
 GENERAL_ADVICE = (
     "try NCCL_SOCKET_IFNAME between nodes and NCCL_P2P_DISABLE=1 within one; "
@@ -29,51 +39,80 @@ GENERAL_ADVICE = (
 
 
 class Nccl:
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        """Nothing connects until `connect`."""
-        keep_errors_from_ending_the_process()
-        # How long one call may take to start, which a call that an abort overtakes waits out.
-        os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(LAUNCH_TIMEOUT_S))
-        options: Any = dist.ProcessGroupNCCL.Options()
-        options.config.blocking = 0  # so that a connection that cannot be made has a deadline
-        options._timeout = timeout
-        self.backend: Any = dist.ProcessGroupNCCL(store, rank, size, options)
+    def __init__(self, device: torch.device) -> None:
+        """It calls nothing of torch's until `connect`."""
+        self.backend: Any = None
         self.launching = threading.Lock()  # held while a collective is being started
-        self.is_connected = False
-        self._aborter = threading.Thread(target=self._abort, name="abort", daemon=True)
+        self._device = device
+        self._is_checked = self._is_aborted = False
+        self._deciding = threading.Lock()  # so that exactly one thread aborts the backend
+        self._aborter: threading.Thread | None = None
 
-    def connect(self, device: torch.device, check: Callable[[], None]) -> None:
+    def connect(
+        self, store: dist.Store, rank: int, size: int, timeout: timedelta, check: Callable[[], None]
+    ) -> None:
         """An abort cannot end this, so it needs a thread of its own. `check` tries a collective."""
-        backend = self.backend
-        try:
-            torch.cuda.set_device(device)
-            backend.eager_connect_single_device(device)
-            check()
-            self.is_connected = True
-        finally:
-            if not self.is_connected or self._aborter.ident:  # an earlier abort found nothing
-                backend.abort()
+        torch.cuda.set_device(self._device)
+        backend = _open_backend(store, rank, size, self._device, timeout)
+        with self._deciding:
+            if is_wanted := not self._is_aborted:
+                self.backend = backend
+        if not is_wanted:
+            backend.abort()
+            return
+        check()
+        self._is_checked = True
 
     def abort(self) -> None:
         """Call once, from any thread. It does not wait, since NCCL's abort can hang."""
-        self._aborter.start()
+        with self._deciding:
+            self._is_aborted = True
+            if self.backend:
+                aborter = threading.Thread(None, self._abort, "abort", (self.backend,), daemon=True)
+                aborter.start()
+                self._aborter = aborter
 
     def close(self) -> None:
         """After `abort`. If the GPU stays stuck, the watchdog has the worker restarted."""
-        if self.is_connected:
+        if self._is_checked and self._aborter:
             self._aborter.join()
         # Freeing it waits for torch's watchdog, which may be writing to a store that is gone.
         last_reference, self.backend = [self.backend], None
         threading.Thread(target=last_reference.pop, name="free", daemon=True).start()
 
-    def _abort(self) -> None:
-        backend, is_between_launches = self.backend, self.launching.acquire(timeout=1.0)
+    def _abort(self, backend: Any) -> None:
+        torch.cuda.set_device(self._device)  # a new thread is on GPU 0, which is another worker's
+        is_between_launches = self.launching.acquire(timeout=1.0)
         try:
-            if backend:
-                backend.abort()
+            backend.abort()
         finally:
             if is_between_launches:
                 self.launching.release()
+
+
+def _open_backend(
+    store: dist.Store, rank: int, size: int, device: torch.device, timeout: timedelta
+) -> Any:
+    """Connected, or an error within `LAUNCH_TIMEOUT_S`. `timeout` is for the collectives."""
+    keep_errors_from_ending_the_process()
+    # How long one call may take to start, which a call that an abort overtakes waits out.
+    launch_s = os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(LAUNCH_TIMEOUT_S))
+    kind: Any = dist.ProcessGroupNCCL
+    options = kind.Options()
+    options.config.blocking = 0  # so that a connection that cannot be made has a deadline
+    if kind.__name__ == "ProcessGroupNCCL2":
+        # From torch 2.16 the constructor connects, by default on GPU `rank % device_count`. It
+        # ignores that variable and waits for the group's timeout. Each collective brings its own.
+        options._timeout = timedelta(seconds=int(launch_s))
+        return kind(store, rank, size, options, device)
+    options._timeout = timeout
+    backend = kind(store, rank, size, options)
+    try:
+        backend.eager_connect_single_device(device)
+    except BaseException:
+        backend.abort()
+        raise
+    return backend
 
 
 def keep_errors_from_ending_the_process() -> None:
@@ -82,9 +121,7 @@ def keep_errors_from_ending_the_process() -> None:
     for name in ("DUMP_ON_TIMEOUT", "ENABLE_MONITORING", "RETHROW_CUDA_ERRORS"):
         os.environ.setdefault(f"TORCH_NCCL_{name}", "0")
     os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0")  # or an error sleeps for 60 s
-    os.environ.setdefault(
-        "NCCL_RUNTIME_CONNECT", "0"
-    )  # or each algorithm connects at its first use
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # or an algorithm connects at its first use
 
 
 def check_sums(
@@ -104,6 +141,6 @@ def explain(error: BaseException) -> str:
     text = str(error)
     if "NCCL" not in text:
         return re.sub(r"^\[\S+:\d+\] ", "", first_line(error))  # gloo begins with its source file
-    last = first_line(Exception(text.partition("Last error:")[2]))
+    last = first_line(Exception("".join(_LAST_ERROR.findall(text)[:1])))
     advice = next((fix for sign, fix in _ADVICE if re.search(sign, last or text)), GENERAL_ADVICE)
-    return f"{first_line(error)}{f'. Last error: {last}' if last else ''} ({advice})"
+    return f"{first_line(error).rstrip()}{f'. Last error: {last}' if last else ''} ({advice})"

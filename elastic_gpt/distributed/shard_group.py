@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Self
 
+import torch
 import torch.distributed as dist
 
+from elastic_gpt.distributed import nccl
 from elastic_gpt.distributed.messages import GroupLost
 from elastic_gpt.distributed.peers import Peers
 from elastic_gpt.distributed.stall_timer import PATIENCE_S, REGROUP_S
-from elastic_gpt.distributed.world import World
+from elastic_gpt.distributed.world import COLLECTIVE_TIMEOUT, World
 from elastic_gpt.machine import LOOPBACK
 
 _STRAGGLER_S = 0.05  # a step that all have finished is still committed if a peer is lost just then
@@ -57,6 +59,20 @@ class ShardGroup:
                 port = peers.changed.wait_for(find_port)
             store = _open_store(LOOPBACK, port)
         return cls(me.local_rank, me.node_size, store, LOOPBACK)
+
+    def open_default_group(self, device: torch.device) -> None:
+        """All of these workers call this once. It is torch's default process group, for FSDP."""
+        nccl.keep_errors_from_ending_the_process()
+        is_gpu = device.type == "cuda"
+        dist.init_process_group(
+            "nccl" if is_gpu else "gloo",
+            store=self.store,
+            rank=self.rank,
+            world_size=self.size,
+            timeout=COLLECTIVE_TIMEOUT,
+            device_id=device if is_gpu else None,  # or torch 2.15 and later guess it from the rank
+        )
+        nccl.check_sums(dist.all_reduce, self.rank, self.size, device)
 
     def enter(self, group_id: str, check: Callable[[], None]) -> None:
         """`check` raises `GroupLost` once that group is broken."""

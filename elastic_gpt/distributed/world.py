@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import torch
@@ -90,13 +91,13 @@ class World:
             return
         rank, size = self.rank, self.size
         host = self._host_store(address, timeout_s)
+        with self._aborting:  # which the thread that hears the peers takes, so nothing here waits
+            self.check()
+            self._nccl = group = nccl.Nccl(device)
 
         def connect() -> None:
-            store = self._join_store(host, timeout_s)
-            with self._aborting:
-                self.check()
-                self._nccl = group = nccl.Nccl(store, rank, size, COLLECTIVE_TIMEOUT)
-            group.connect(device, lambda: nccl.check_sums(self.all_reduce, rank, size, device))
+            check = partial(nccl.check_sums, self.all_reduce, rank, size, device)
+            group.connect(self._join_store(host, timeout_s), rank, size, COLLECTIVE_TIMEOUT, check)
 
         self._wait(lambda: wait_in_thread(connect, self.check, "connect"))
         self.check()
@@ -273,8 +274,8 @@ def _options(kind: Any, timeout: timedelta | None = None) -> Any:
 
 
 def is_link_error(error: BaseException) -> bool:
-    """For a `ShardGroup`'s own collectives. Gloo reports a lost peer as a plain `RuntimeError`."""
+    """For a `ShardGroup`'s own collectives. A lost peer is often a plain `RuntimeError`."""
     if isinstance(error, dist.DistError):
         return True
-    signs = ("gloo/transport", "connectFullMesh")
+    signs = ("gloo/transport", "connectFullMesh", *nccl.FAILURES)
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)

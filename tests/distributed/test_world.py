@@ -5,11 +5,13 @@ from unittest.mock import Mock
 import psutil
 import pytest
 import torch
+from torch.distributed import DistBackendError
 
 from elastic_gpt.distributed import gloo, nccl
 from elastic_gpt.distributed.messages import GroupLost
 from elastic_gpt.distributed.world import World
 from elastic_gpt.errors import UserError
+from elastic_gpt.worker.exits import reason_for
 from tests.training_fixtures import in_threads
 
 
@@ -110,7 +112,19 @@ def test_a_wrong_sum_is_found():
         ("something new", "NCCL_DEBUG=INFO"),
     ],
 )
-def test_nccls_last_error_is_kept_with_the_variable_to_try(last, advice):
-    text = f"NCCL error in: NCCLUtils.cpp:77, system error\nncclSystemError.\nLast error:\n{last}"
-    explained = nccl.explain(RuntimeError(text))
-    assert f"Last error: {last}" in explained and advice in explained and "\n" not in explained
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        (DistBackendError, "NCCL error in: NCCLUtils.cpp:77\nncclSystemError.\nLast error:\n"),
+        (RuntimeError, "NCCL AllGather failed: unhandled system error \nNCCL Last Error: "),
+    ],
+    ids=["until torch 2.14", "from torch 2.15"],
+)
+def test_nccls_error_restarts_a_job_and_names_its_cause_and_what_to_try(kind, text, last, advice):
+    reason = reason_for(kind(text + last))
+    assert reason.asks_restart and "\n" not in reason.cause
+    assert f"Last error: {last}" in reason.cause and advice in reason.cause
+
+
+def test_a_mistake_in_using_nccl_restarts_nothing():
+    assert reason_for(RuntimeError("ProcessGroupNCCL requires CUDA tensors")).outcome == "failed"
