@@ -18,7 +18,7 @@ from elastic_gpt.doctor.finding import Finding, gib
 from elastic_gpt.doctor.memory import Room
 from elastic_gpt.storage import first_line
 from elastic_gpt.training.device import has_native_bf16
-from elastic_gpt.training.gpus import diagnose, driver_version, hidden_on_purpose
+from elastic_gpt.training.gpus import diagnose, driver_version, hidden_on_purpose, why_no_kernels
 
 LEAST_SHARED_BYTES = 2**29  # Docker's default of 64 MiB is too little for NCCL
 
@@ -102,13 +102,16 @@ def _gpus(config: Config) -> list[torch.device]:
 
 def _check_gpu(gpu: torch.device) -> Finding:
     name, card = f"GPU {gpu.index}", torch.cuda.get_device_name(gpu)
+    if fault := why_no_kernels(gpu.index):
+        cause, _, fix = fault.rpartition("; ")
+        return Finding("fail", name, cause, fix)
     try:
         ones = torch.ones(256, 256, device=gpu)
         right = bool((ones @ ones == 256).all())
         free, total = torch.cuda.mem_get_info(gpu)
     except RuntimeError as error:
         detail = f"{card}: {first_line(error)}"
-        return Finding("fail", name, detail, "install a torch built for this GPU")
+        return Finding("fail", name, detail, "see what nvidia-smi says of it, or reboot")
     if not right:
         return Finding("fail", name, f"{card} multiplies wrongly", "use another machine")
     detail = f"{card}, {gib(free)} free of {gib(total)}"

@@ -1,4 +1,4 @@
-"""Why CUDA does not start on a machine that has an NVIDIA GPU.
+"""Why CUDA does not work on a machine that has an NVIDIA GPU.
 
 torch answers only that CUDA is not available, as it does on a laptop. Training would then go on on
 the CPU, while somebody pays for a GPU that lies idle.
@@ -7,6 +7,7 @@ the CPU, while somebody pays for a GPU that lies idle.
 import ctypes
 import errno
 import os
+import re
 import subprocess
 import warnings
 from pathlib import Path
@@ -17,11 +18,11 @@ ROOT = Path("/")  # tests lay out a machine of their own elsewhere
 DRIVER_LIBRARY = "libcuda.so.1"
 # Where GKE, Colab and WSL put the driver's libraries without telling the dynamic loader.
 DRIVER_FOLDERS = ("usr/local/nvidia/lib64", "usr/lib64-nvidia", "usr/lib/wsl/lib")
-MIN_DRIVER = {"11": 450, "12": 525, "13": 580}  # for each major version of CUDA
+MIN_DRIVER = {"12": 525, "13": 580}  # for each major version of CUDA
+# Compute capabilities, times ten. CUDA 13 has dropped the V100, and 12.6 does not know Blackwell.
+OLDEST_FOR_CUDA_13, NEWEST_FOR_CUDA_12 = 75, 90
 
-_NEWER_DRIVER = (
-    "install a torch built for the CUDA version that nvidia-smi shows, or a newer driver"
-)
+_CUDA_12_TORCH = "torch 2.14, the last with CUDA 12, from PyTorch's cu126 index"
 _FIXES = {  # for the errors of cuInit
     802: "start nvidia-fabricmanager, which GPUs behind an NVSwitch need",
     803: "reboot, so that the driver's kernel module and its libraries have the same version",
@@ -61,8 +62,40 @@ def diagnose(driver: str | None, cuda: str | None) -> str | None:
         return f"this user may not open {min(files)}; join the group that owns that file"
     needed = MIN_DRIVER.get(cuda.partition(".")[0], 0)
     if driver and (major := driver.partition(".")[0]).isdigit() and int(major) < needed:
-        return f"torch's CUDA {cuda} needs driver {needed} or later, not {driver}; {_NEWER_DRIVER}"
+        fix = _what_to_install(int(major))
+        return f"torch's CUDA {cuda} needs driver {needed} or later, not {driver}; {fix}"
     return _ask_the_driver(driver, cuda)
+
+
+def why_no_kernels(index: int) -> str | None:
+    """The same for a GPU on which CUDA starts, but for which this torch holds no code."""
+    major, minor = torch.cuda.get_device_capability(index)
+    capability = 10 * major + minor
+    built = re.findall(r"\b(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    # Machine code runs on the later GPUs of its own generation, and PTX on all later ones.
+    if not built or any(
+        int(code) <= capability and (kind == "compute" or int(code) // 10 == major)
+        for kind, code in built
+    ):
+        return None
+    fix = _CUDA_12_TORCH if capability < OLDEST_FOR_CUDA_13 else "a torch built for CUDA 13"
+    return (
+        f"torch {torch.__version__} has no code for the {torch.cuda.get_device_name(index)} "
+        f"(compute capability {major}.{minor}); install {fix}"
+    )
+
+
+def _what_to_install(driver: int) -> str:
+    """For a driver that is too old for this torch."""
+    text = _ask_nvidia_smi("compute_cap") or ""
+    capability = int(text.replace(".", "")) if re.fullmatch(r"\d+\.\d", text) else None
+    suits_cuda_12 = driver >= MIN_DRIVER["12"]
+    if capability and capability < OLDEST_FOR_CUDA_13:  # a newer driver alone would not help
+        also = "" if suits_cuda_12 else f"driver {MIN_DRIVER['12']} or later, and "
+        return f"for this GPU, install {also}{_CUDA_12_TORCH}"
+    if suits_cuda_12 and (capability or 0) <= NEWEST_FOR_CUDA_12:
+        return f"install a newer driver, or {_CUDA_12_TORCH}"
+    return "install a newer driver"
 
 
 def hidden_on_purpose() -> bool:
@@ -72,8 +105,12 @@ def hidden_on_purpose() -> bool:
 
 
 def driver_version() -> str | None:
-    """None where nvidia-smi is missing, or finds no GPU."""
-    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    return _ask_nvidia_smi("driver_version")
+
+
+def _ask_nvidia_smi(field: str) -> str | None:
+    """Of the first GPU. None where nvidia-smi is missing, or finds no GPU."""
+    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
     try:
         answer = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True)
     except (OSError, subprocess.SubprocessError):
@@ -127,4 +164,5 @@ def _ask_the_driver(driver: str | None, cuda: str) -> str:
     cause = f"torch's CUDA {cuda} does not start on " + (
         f"driver {driver}" if driver else "this driver"
     )
-    return f"{cause}{f' (CUDA error {code})' if code else ''}; {_FIXES.get(code, _NEWER_DRIVER)}"
+    fix = _FIXES.get(code, "install a newer driver")
+    return f"{cause}{f' (CUDA error {code})' if code else ''}; {fix}"

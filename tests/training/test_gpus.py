@@ -2,13 +2,14 @@
 
 import errno
 import os
+import re
 import subprocess
 
 import pytest
 import torch
 
 from elastic_gpt.config import Config
-from elastic_gpt.doctor.machine import check_machine
+from elastic_gpt.doctor.machine import _check_gpu, check_machine
 from elastic_gpt.training import gpus
 from elastic_gpt.training.gpus import why_cuda_fails
 
@@ -85,6 +86,42 @@ def test_an_old_driver_and_a_cpu_wheel(machine, monkeypatch):
     assert why_cuda_fails().endswith("; install a CUDA build of torch")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert why_cuda_fails() is None
+
+
+@pytest.mark.parametrize(
+    ("driver", "capability", "fix"),
+    [
+        ("550.54", "8.9", "install a newer driver, or torch 2.14, the last with CUDA 12, from"),
+        ("550.54", "[N/A]", "install a newer driver, or torch 2.14"),
+        ("550.54", "7.0", "for this GPU, install torch 2.14"),
+        ("470.82", "7.0", "for this GPU, install driver 525 or later, and torch 2.14"),
+        ("470.82", "8.0", "install a newer driver$"),
+        ("570.86", "12.0", "install a newer driver$"),
+    ],
+)
+def test_the_advice_for_an_old_driver_suits_the_gpu(machine, driver, capability, fix):
+    machine.nvidia_smi(f'case $1 in *cap) echo "{capability}" ;; *) echo {driver} ;; esac')
+    assert re.match(fix, why_cuda_fails().rpartition("; ")[2])
+
+
+@pytest.mark.parametrize(
+    ("built", "capability", "fix"),
+    [
+        ("sm_75 sm_80 sm_86 sm_90 sm_100 sm_120", (7, 0), "torch 2.14, the last with CUDA 12"),
+        ("sm_75 sm_80 sm_86 sm_90 sm_100 sm_120", (8, 9), None),
+        ("sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90", (12, 0), "built for CUDA 13"),
+        ("sm_80 sm_90a compute_90", (12, 0), None),
+        ("gfx90a gfx942", (9, 4), None),
+    ],
+)
+def test_a_gpu_that_torch_has_no_code_for(monkeypatch, built, capability, fix):
+    monkeypatch.setattr(torch.cuda, "get_arch_list", built.split)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "card")
+    if fix:
+        assert fix in _check_gpu(torch.device("cuda", 0)).fix
+    else:
+        assert gpus.why_no_kernels(0) is None
 
 
 def test_a_driver_off_the_library_path(machine):
