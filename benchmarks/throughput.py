@@ -1,10 +1,12 @@
 """The trainer beside its peer, transformers' GPT-NeoX in a plain DDP loop, in one run.
 
 Both compute in bf16 where the hardware has it, and in fp32 where it does not. The part `fp32`
-stands for a CPU without native bf16 on any machine.
+stands for a CPU without native bf16 on any machine. The part `dial` has another peer: a plain
+compiled loop of the very same model, `d12` on a GPU and `d2` on a CPU.
 """
 
 import argparse
+import re
 import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,7 +14,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import peer, profile, report, rig
+from benchmarks import peer, plain, profile, report, rig
 from benchmarks.workers import Row, measure, on_test_hosts
 from elastic_gpt.cli.training_flags import read_preset
 from elastic_gpt.model.flops import flops_per_token, peak_flops
@@ -20,7 +22,7 @@ from elastic_gpt.model.gpt import GPT
 from elastic_gpt.testbed.hosts import namespaces_allowed
 from elastic_gpt.training.parallel import blocks
 
-PARTS = ("tiny", "fp32", "base", "profile", "link", "exact")
+PARTS = ("tiny", "fp32", "base", "dial", "profile", "link", "exact")
 
 
 def speed_table(title: str, rows: dict[str, Row], against: str = "peer") -> None:
@@ -116,10 +118,32 @@ def one_worker(preset: str, arguments: argparse.Namespace, without_bf16: bool = 
     if arguments.compile and torch.cuda.is_available() and not without_bf16:
         chosen = options | {"compile": True}
         contenders["ours, only the blocks compiled"] = (our_speed_with_eager_ends, chosen)
+    contenders = {name: own for name, own in contenders.items() if re.search(arguments.rows, name)}
     rows = race(contenders, arguments, workers=1, preset=preset, env=env)
     rows = {name: with_mfu(row, preset) for name, row in rows.items()}
     where = ", on the CPU without bf16" * without_bf16
     speed_table(f"`{preset}`, one worker, batch {batch}{where}", rows)
+    return rows
+
+
+def beside_a_plain_loop(arguments: argparse.Namespace) -> Row:
+    preset, batch = "d2", 4
+    if torch.cuda.is_available():
+        # The plain loop needs under 1 GiB for each sequence.
+        gib = torch.cuda.get_device_properties(0).total_memory / 2**30
+        preset, batch = "d12", next(size for size in (32, 16, 8, 4, 1) if size <= max(1, gib - 4))
+    # The recipe's own step where the GPU is large, and a shorter one where that would take long.
+    step = min(read_preset(preset).global_batch, 16 * batch)
+    options = {"batch": batch, "global_batch": step, "compile": arguments.compile}
+    mode = "compiled" if arguments.compile else "eager"
+    contenders = {
+        f"ours, {mode}": (rig.our_speed, options),
+        f"plain loop, {mode}": (plain.plain_speed, options),
+    }
+    rows = race(contenders, arguments, workers=1, preset=preset)
+    rows = {name: with_mfu(row, preset) for name, row in rows.items()}
+    title = f"`{preset}`, one worker, steps of {step} sequences, {batch} at a time"
+    speed_table(title, rows, against="plain")
     return rows
 
 
@@ -185,6 +209,7 @@ def cost_of_exact(arguments: argparse.Namespace) -> Row:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rows", default="", help="a pattern for the rows of tiny, fp32 and base")
     parser.add_argument("--seconds", type=float, default=5, help="of timed steps in each round")
     parser.add_argument("--rounds", type=int, default=3, help="new processes for each row")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
@@ -194,6 +219,7 @@ def main(argv: list[str] | None = None) -> None:
     report.print_hardware(results["hardware"])
     others: dict[str, Callable[[argparse.Namespace], Row]] = {
         "fp32": lambda arguments: one_worker("tiny", arguments, without_bf16=True),
+        "dial": beside_a_plain_loop,
         "profile": where_the_time_goes,
         "link": slow_link,
         "exact": cost_of_exact,

@@ -22,7 +22,7 @@ TITLES = {
 
 
 def parts(device: str, source: Path, environment: Path, wheels: Path) -> list[Part]:
-    """Their seconds add up to 580."""
+    """Their seconds add up to 580. Those that matter most come first."""
     python, on_gpu = environment / "bin/python", device == "cuda"
     # Collecting the other files would import packages that the image lacks.
     tests = [
@@ -35,16 +35,19 @@ def parts(device: str, source: Path, environment: Path, wheels: Path) -> list[Pa
     install = [sys.executable, ROOT / "scripts/gpu_check/install.py", source, environment, wheels]
     preset = "base" if on_gpu else "tiny"
     throughput = [python, "-m", "benchmarks.throughput", "--rounds=1", "--seconds=2", "--only"]
+    kills = "is_killed or is_aborted"
     found = [
-        Part("install", 50, install),
+        Part("install", 40, install),
         Part(
-            "doctor", 20, [python, "-m", "elastic_gpt", "doctor", "--device", device, "--compile"]
+            "doctor", 15, [python, "-m", "elastic_gpt", "doctor", "--device", device, "--compile"]
         ),
-        Part("main job", 100, [python, "-m", "scripts.gpu_check.main_job", device]),
-        Part("tests", 170, [*pytest, *tests], must_print=r"\d+ passed"),
-        Part("throughput", 190, [*throughput, preset]),
-        Part("snapshots", 25, [python, "-m", "benchmarks.snapshot", "--config", preset]),
-        Part("profile", 25, [*throughput, "profile"]),
+        Part("main job", 90, [python, "-m", "scripts.gpu_check.main_job", device]),
+        Part("plain loop", 150, [*throughput, "dial"]),
+        Part("killed rank", 90, [*pytest, "-rP", "-k", kills, *tests], must_print="2 passed"),
+        Part("tests", 120, [*pytest, "-k", f"not ({kills})", *tests], must_print=r"\d+ passed"),
+        Part("throughput", 40, [*throughput, preset, "--rows=ours, compiled"]),
+        Part("snapshots", 15, [python, "-m", "benchmarks.snapshot", "--config", preset]),
+        Part("profile", 20, [*throughput, "profile"]),
     ]
     patience = 1 if on_gpu else REHEARSAL_PATIENCE
     return [dataclasses.replace(part, seconds=part.seconds * patience) for part in found]

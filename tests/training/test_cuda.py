@@ -29,10 +29,11 @@ pytestmark = [
 OPTIONS = small(steps=12, model__width=64, model__dropout=0.0, device=DEVICE)
 
 
-def assert_follows_the_cpu(output, data, options):
+def assert_follows_the_cpu(output, data, options, steps=12):
     on_cpu = InProcess(data, options | {"device": "cpu", "precision": "fp32", "batch": 11})
-    expected = [result.loss for result in on_cpu.train_to(12)]
-    assert list(logged(output).values()) == pytest.approx(expected, abs=3e-2)
+    expected = [result.loss for result in on_cpu.train_to(steps)]
+    losses = [loss for _, loss in sorted(logged(output).items())]
+    assert losses == pytest.approx(expected, abs=3e-2 * max(1, steps / 50))  # rounding adds up
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,7 @@ def two_nodes(story_data, tmp_path):
             backend, endpoint = "etcd3", stack.enter_context(Etcd(tmp_path / "etcd")).endpoint
         options = {"device": DEVICE, "model__width": 64, "restarts": 2} | changes
         job = stack.enter_context(Job(tmp_path, story_data, backend, endpoint, **options))
-        job.add_on_the_gpu = lambda **keywords: job.add(env=nccl_host(len(job.nodes)), **keywords)
+        job.add_on_the_gpu = lambda **keywords: job.add(env=nccl_host(job), **keywords)
         first = job.add_on_the_gpu()  # on c10d it hosts the store, and so must survive
         if backend == "c10d":
             wait_for(lambda: psutil.Process(first._agent.pid).net_connections(), "the store")
@@ -108,8 +109,10 @@ def two_nodes(story_data, tmp_path):
         yield start
 
 
-def nccl_host(number):
+def nccl_host(job):
+    number = len(job.nodes)
     shared = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_IB_DISABLE": "1"}
+    shared |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": str(job.folder / f"nccl-{number}.log")}
     return shared | {"NCCL_HOSTID": f"host{number}", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
 
@@ -131,6 +134,29 @@ def test_nccl_is_aborted_and_connected_again_in_place(two_nodes):
         job.wait_for_steps(world=2)
     job.stop()
     job.assert_undisturbed()
+
+
+def test_one_of_two_ranks_is_killed_in_an_all_reduce(two_nodes, story_data):
+    """Without --exact, the all-reduce is under way while the backward pass runs."""
+    job, survivor, _ = two_nodes(exact=False, precision="auto", eval_every=10**6)
+    in_the_all_reduce = job.fault("kill-node", "all-reduce")
+    job.add_on_the_gpu(faults=[in_the_all_reduce])
+    job.wait_for_steps(world=2)
+    before = pids(survivor)
+    job.trigger(in_the_all_reduce)
+    job.wait_for_steps(world=1)
+    assert pids(survivor) == before
+    job.stop()
+
+    job.catch_up()
+    steps = sorted(job.steps, key=lambda step: step.step)
+    assert [step.step for step in steps] == list(range(1, len(steps) + 1)), job.output()
+    assert_follows_the_cpu(job.output(), story_data, job.options, len(steps))
+    if DEVICE == "cuda":
+        assert "nranks 2" in (job.folder / "nccl-0.log").read_text().lower()
+    last = max(index for index, step in enumerate(steps) if step.world == 2)
+    pause_s = steps[last + 1].time - steps[last].time
+    print(f"killed after step {last + 1}; the survivor's next step came {pause_s:.2f} s later")
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
