@@ -12,7 +12,7 @@ DEVICE := cuda
 REPORT := results/gpu-check.md
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: install demo test test-slow lint wheel-check lower-bounds fuzz gpu-wheels gpu-check
+.PHONY: install demo test test-slow lint wheel-check lower-bounds newest-torch fuzz gpu-wheels gpu-check
 
 install: $(READY)
 
@@ -45,6 +45,10 @@ wheel-check: $(READY)
 # KEEP_TORCH=1 takes the torch of $(PYTHON), which must be no venv, in place of the lowest.
 lower-bounds:
 	$(PYTHON) -m scripts.lower_bounds $(if $(KEEP_TORCH),--keep-torch)
+
+# With the newest torch there is, even beyond pyproject.toml's bound. TESTS= replaces pytest's words.
+newest-torch:
+	$(PYTHON) -m scripts.newest_torch $(TESTS)
 
 fuzz:
 	$(MAKE) -C ext fuzz

@@ -4,17 +4,11 @@ It all happens in build/lower-bounds, which is made anew each time and stays for
 """
 
 import argparse
-import os
-import shutil
-import subprocess
 import sys
 import tomllib
-import venv
-from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
-SOURCE = ROOT / "build" / "lower-bounds" / "source"
-ENVIRONMENT = SOURCE.with_name("env")
+from scripts.scratch import ROOT, Scratch
+
 TOOLS = ("pytest", "pytest-timeout", "hypothesis", "markdown-it-py")
 SERVERS = ("asyncssh", "moto[s3]", "flask", "flask-cors")
 # Between them these use every dependency but matplotlib, which only the benchmarks import.
@@ -44,23 +38,6 @@ def lowest_versions() -> list[str]:
     return [line.replace(">=", "==") for line in declared]
 
 
-def run(*words: object) -> None:
-    """In the copy of the source, with the new environment's programs."""
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    variables["PATH"] = f"{ENVIRONMENT / 'bin'}{os.pathsep}{os.environ['PATH']}"
-    if subprocess.run(list(map(str, words)), cwd=SOURCE, env=variables).returncode:
-        raise SystemExit(f"error: `{' '.join(map(str, words[:3]))} ...` failed, as it says above")
-
-
-def copy_source() -> None:
-    """The core is built anew, and must not replace the checkout's."""
-    shutil.rmtree(SOURCE, ignore_errors=True)
-    listed = subprocess.check_output(["git", "ls-files", "-z"], cwd=ROOT, text=True)
-    for name in filter(None, listed.split("\0")):
-        (SOURCE / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, SOURCE / name)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -73,19 +50,10 @@ def main() -> None:
         parser.error("--keep-torch cannot borrow from a venv; use a conda environment or an image")
     pins = [pin for pin in lowest_versions() if not (keep_torch and pin.startswith("torch=="))]
 
-    copy_source()
-    venv.create(
-        ENVIRONMENT, system_site_packages=keep_torch, clear=True, symlinks=True, with_pip=True
-    )
-    # pip would take minutes to find the versions of botocore that suit both s3fs and moto.
-    run("python", "-m", "pip", "install", "--quiet", "uv")
-    install = ["uv", "pip", "install", "--quiet", "--python", ENVIRONMENT]
-    run(*install, *pins, *TOOLS, *SERVERS)
-    run(*install, "--no-deps", "--no-build-isolation", "--editable", ".")
-    run("sh", "scripts/install-etcd.sh", ENVIRONMENT / "bin")
+    scratch = Scratch("lower-bounds", borrows=keep_torch)
+    scratch.install(*pins, *TOOLS, *SERVERS)
     print(*pins, flush=True)
-    run("python", "-c", "import torch; print('torch', torch.__version__)")
-    run("python", "-m", "pytest", "-q", "-m", "not slow", *TESTS)
+    scratch.run("python", "-m", "pytest", "-q", "-m", "not slow", *TESTS)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,14 @@ It needs no network, and changes neither this Python nor the checkout.
 """
 
 import gzip
+import re
 import shutil
 import site
 import subprocess
 import sys
+import tomllib
 import venv
+from importlib.metadata import version
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -37,8 +40,8 @@ def install(source: Path, environment: Path, wheels: Path) -> None:
     if not (found := sorted(wheels.glob("*.whl"))):
         print(f"{wheels} has no wheels, so this Python must have every dependency")
     elif subprocess.run([*pip, *found]).returncode:
-        version = "{}.{}".format(*sys.version_info)
-        raise SystemExit(f"error: gather the wheels with `make gpu-wheels IMAGE_PYTHON={version}`")
+        python = "{}.{}".format(*sys.version_info)
+        raise SystemExit(f"error: gather the wheels with `make gpu-wheels IMAGE_PYTHON={python}`")
     if subprocess.run([*pip, "--no-build-isolation", "--editable", source]).returncode:
         raise SystemExit("error: building needs `make gpu-wheels`, g++ and Python's headers")
     print(f"installed elastic-gpt and {len(found)} wheels")
@@ -52,5 +55,18 @@ def install(source: Path, environment: Path, wheels: Path) -> None:
             print("the gathered etcd does not run here, so going on without it")
 
 
+def check_torch(found: str) -> None:
+    """pip does not, since it is told to leave the dependencies alone."""
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (wanted,) = (line for line in declared if line.startswith("torch>"))
+    lowest, beyond, own = (
+        (int(major), int(minor))
+        for major, minor in re.findall(r"(?:>=|<| )(\d+)\.(\d+)", f"{wanted} {found}")
+    )
+    if not lowest <= own < beyond:
+        raise SystemExit(f"error: this Python has torch {found}, and elastic-gpt needs {wanted}")
+
+
 if __name__ == "__main__":
     install(*map(Path, sys.argv[1:]))
+    check_torch(version("torch"))  # last, so that the other parts can still show how it fares
