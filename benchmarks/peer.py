@@ -56,7 +56,7 @@ class Peer:
             # As many bytes as ours. DDP refuses its bf16 hook where there is no NCCL.
             self._ddp.register_comm_hook(None, fp16_compress_hook)
         self._forward: Any = self._ddp or self.model
-        if config.compile:
+        if config.compile is True:
             self._forward = torch.compile(self._forward)
 
     def step(

@@ -76,7 +76,8 @@ def plain_speed(preset: str, options: dict[str, Any], seconds: float) -> Row:
     device = Device.choose(config, 0)  # so the precision and TF32 are the same as ours
     model = Plain(config.model, rig.VOCAB_SIZE).to(device.torch_device)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, (0.9, 0.95), fused=True)
-    loss = torch.compile(model, fullgraph=True, dynamic=False) if config.compile else model
+    compiles = config.compile is True
+    loss = torch.compile(model, fullgraph=True, dynamic=False) if compiles else model
     shape = (config.global_batch, config.model.context + 1)
     rows = torch.randint(rig.VOCAB_SIZE, shape, device=device.torch_device)
     batches = [

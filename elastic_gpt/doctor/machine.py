@@ -92,7 +92,7 @@ def check_compiler(config: Config) -> Finding:
         return Finding("ok", "compiler", f"{compiler} takes C++17 and finds Python's headers")
     detail = f"{compiler} cannot build C++17 with Python's headers, which --compile needs"
     fix = "install them, as with `apt-get install g++ python3-dev`"
-    return Finding("fail" if config.compile else "warn", "compiler", detail, fix)
+    return Finding("fail" if config.compile is True else "warn", "compiler", detail, fix)
 
 
 def _gpus(config: Config) -> list[torch.device]:
