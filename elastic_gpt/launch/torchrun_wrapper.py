@@ -12,10 +12,12 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from elastic_gpt.errors import Error, report
 from elastic_gpt.output import never_block
+from elastic_gpt.rendezvous.stock_state import protect_agent
 
 
 def main(flags: list[str]) -> int:
     never_block()
+    protect_agent()  # a single node's store listens on every interface too
     try:
         run.main(flags)
     except SignalException as signalled:

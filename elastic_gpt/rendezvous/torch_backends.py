@@ -21,6 +21,7 @@ from torch.distributed.elastic.rendezvous.utils import (
     parse_rendezvous_endpoint,
 )
 
+from elastic_gpt.rendezvous.stock_state import read_state
 from elastic_gpt.rendezvous.torchrun import EXIT_BARRIER, Torchrun
 
 _TIMEOUT_S = 2
@@ -147,7 +148,7 @@ class _Dynamic(TorchBackend):
     def _read(self, backend: RendezvousBackend) -> tuple[Any, Any]:
         found = backend.get_state()
         assert found, "the rendezvous has no state"
-        return pickle.loads(found[0]), found[1]  # its agents load the same bytes
+        return read_state(found[0]), found[1]
 
 
 def open_backend(torchrun: Torchrun) -> TorchBackend:
