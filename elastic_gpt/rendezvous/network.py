@@ -91,7 +91,7 @@ def _silent(peers: list[NodeRecord], timeout_s: float) -> set[str]:
     with ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
         for peer in peers:
-            with suppress(OSError):
+            with suppress(OSError, OverflowError):
                 probe = stack.enter_context(socket.socket(_family(peer.address)))
                 probe.setblocking(False)
                 if probe.connect_ex((peer.address, peer.probe_port)) in (0, errno.EINPROGRESS):

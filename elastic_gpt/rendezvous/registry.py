@@ -6,6 +6,7 @@ whole again as soon as each node has written its record once more.
 
 import time
 from base64 import b64decode, b64encode
+from contextlib import suppress
 from typing import Any
 
 from elastic_gpt.errors import UserError
@@ -94,8 +95,11 @@ class Registry:
         """Only records that changed travel, unless the count shows that some have gone."""
         since, self._seen = self._seen, 0
         reply = self._client.call("/kv/range", **self._range, min_mod_revision=since + 1)
-        records = [NodeRecord.from_json(b64decode(pair["value"])) for pair in reply.get("kvs", [])]
-        stored = (self._stored if since else {}) | {record.node: record for record in records}
+        stored = dict(self._stored if since else {})
+        for pair in reply.get("kvs", []):
+            with suppress(TypeError, ValueError, RecursionError):  # anyone may have written it
+                record = NodeRecord.from_json(b64decode(pair.get("value", "")))
+                stored[record.node] = record
         revision = int(reply["header"]["revision"])
         if since and (len(stored) != int(reply.get("count", 0)) or revision < since):
             return self._fetch()

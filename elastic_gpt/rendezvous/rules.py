@@ -57,6 +57,14 @@ def reason_to_regroup(group: Round, view: View) -> str | None:
     if missing := [node for node in group.nodes if node not in view]:
         return f"node {missing[0]} is gone"
     members = [view[node] for node in group.nodes]
+    # Both of these follow a wipe, which loses what was written last and counts rounds anew.
+    if members[0].round < group.round:
+        return f"etcd lost this round before node {members[0].node} had seen it"
+    if not any(record.in_place for record in view.values()):
+        for record in view.values():
+            is_running = record.state is Phase.RUNNING and record.round == group.round
+            if is_running and record.node not in group.nodes:
+                return f"node {record.node} has begun a round of its own"
     for member in members:
         # A member that still waits with an older round has just not seen its seat yet.
         if member.round == group.round and member.state in (Phase.STOPPING, Phase.WAITING):

@@ -1,10 +1,13 @@
 """etcd fails, and the group does not."""
 
+import json
+from base64 import b64decode, b64encode
 from contextlib import ExitStack
 
 import pytest
 
 from benchmarks.regroup import wait_for_group
+from elastic_gpt.rendezvous.records import NodeRecord, NodeSpec
 from elastic_gpt.testbed.etcd import Etcd
 from elastic_gpt.waiting import wait_for
 from tests.rendezvous.agents import call, keys, leases
@@ -86,3 +89,55 @@ def test_the_group_outlasts_the_leader_of_three_members(etcd_installed, tmp_path
         assert_undisturbed(servers[1], agents, members, endpoints)
         members[0].ask_to_regroup("a test")
         wait_for_group(members, after=first)
+
+
+def test_a_newcomer_that_is_first_at_a_wiped_etcd_is_let_in(etcd, agents):
+    """It forms a round of its own, which has the number of the running group's."""
+    member = agents.start(etcd.endpoint)
+    first = wait_for_group([member])
+    with member._changed:  # which keeps it from writing its record again
+        etcd.restart(wipe=True)
+        newcomer = agents.start(etcd.endpoint)
+        assert wait_for_group([newcomer]).round == first.round
+    wait_for_group([member, newcomer])
+
+
+def test_a_round_that_is_wiped_before_its_first_node_has_seen_it_is_formed_again(etcd, agents):
+    """One node is killed, and the wipe comes just as the others close their round."""
+    members = [agents.start(etcd.endpoint, nodes=(2, 2), lease=2) for _ in range(2)]
+    first, dead = sorted(members, key=lambda m: wait_for_group(members).nodes.index(m.node))
+    propose = first._registry.publish_if_unchanged
+
+    def propose_and_wipe(record):
+        propose(record)
+        if record.to_json().encode() in [b64decode(key["value"]) for key in keys(etcd)]:
+            first._registry.publish_if_unchanged = propose
+            wait_for(lambda: newcomer.groups, "the newcomer to take its seat")
+            etcd.restart(wipe=True)
+
+    first._registry.publish_if_unchanged = propose_and_wipe
+    dead.kill()
+    newcomer = agents.start(etcd.endpoint, nodes=(2, 2), lease=2)
+    wait_for_group([first, newcomer])
+    assert len(newcomer.groups) >= 2
+
+
+@pytest.mark.parametrize(
+    "change", [b"\xff", b"[]", {"round": "x"}, {"ports": []}, {"address": "x"}]
+)
+def test_a_key_that_is_no_record_is_passed_over(etcd, agents, change):
+    member = agents.start(etcd.endpoint)
+    wait_for_group([member])
+    record = json.loads(member.record.to_json()) | {"seat": {"node": "x", "role": "", "workers": 1}}
+    put(etcd, "x", json.dumps(record | change).encode() if isinstance(change, dict) else change)
+    wait_for_group([member, agents.start(etcd.endpoint)])
+
+
+def test_a_later_releases_fields_are_passed_over():
+    record = NodeRecord(NodeSpec("a", "", 1), "127.0.0.1", 1)
+    assert NodeRecord.from_json(json.dumps(json.loads(record.to_json()) | {"new": 1})) == record
+
+
+def put(etcd, node, value):
+    key = f"/elastic_gpt/rendezvous/job/{node}".encode()
+    call(etcd, "/kv/put", key=b64encode(key).decode(), value=b64encode(value).decode())
