@@ -30,7 +30,9 @@ set --
 if [ -n "$certificates" ]; then
     scheme=https
     set -- --client-cert-auth --trusted-ca-file="$certificates/ca.pem" \
-        --cert-file="$certificates/server.pem" --key-file="$certificates/server-key.pem"
+        --cert-file="$certificates/server.pem" --key-file="$certificates/server-key.pem" \
+        --peer-client-cert-auth --peer-trusted-ca-file="$certificates/ca.pem" \
+        --peer-cert-file="$certificates/server.pem" --peer-key-file="$certificates/server-key.pem"
 else
     echo "warning: no TLS, so whoever reaches $address:$port can join or end a job" >&2
 fi
@@ -39,7 +41,7 @@ case $version in
 *) echo "warning: this etcd has no v2 API, so it serves only the etcd3 backend" >&2 ;;
 esac
 
-peer=http://127.0.0.1:$((port + 1)) # a lone member has no peers, but must listen for them
+peer=$scheme://127.0.0.1:$((port + 1)) # a lone member has no peers, but must listen for them
 exec etcd --name=elastic-gpt --data-dir="$data" \
     --listen-client-urls="$scheme://$address:$port" \
     --advertise-client-urls="$scheme://$address:$port" \

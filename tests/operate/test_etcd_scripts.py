@@ -1,14 +1,17 @@
 """etcd as it is found on real machines: too old, behind a proxy, or named by a loopback address."""
 
 import os
+import re
+import socket
 import subprocess
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
 from elastic_gpt.errors import UserError
 from elastic_gpt.rendezvous.client import Client, EtcdError, _explain
 from elastic_gpt.rendezvous.options import Options
+from elastic_gpt.rendezvous.registry import Registry
 from elastic_gpt.testbed.etcd import Etcd
 from tests.operate.commands import DEPLOY, ROOT, free_port_and_the_next, need
 from tests.training_fixtures import free_port
@@ -116,3 +119,48 @@ def test_slurms_etcd_gets_an_address_that_others_reach(
         assert f"--etcd {expected}:20002 " in done.stdout, done.stderr
     else:
         assert done.returncode == 2 and "ELASTIC_GPT_ETCD" in done.stderr
+
+
+def test_slurms_etcd_serves_only_the_jobs_nodes(program, commands, etcd_installed, tmp_path):
+    """srun is a stand-in, and so is the trainer, which shows what it was given and then waits."""
+    need("openssl")
+    program("scontrol", "echo NodeAddr=localhost")
+    program("srun", 'while [ "$1" != bash ]; do shift; done; exec "$@"')
+    program("elastic-gpt", 'echo "node $$ got $*"; exec cat over')
+    os.mkfifo(tmp_path / "over")
+    (scratch := tmp_path / "tmp").mkdir()
+    port = next(p for p in range(20000, 32000, 2) if is_free(p) and is_free(p + 1))
+    job = {"JOB_ID": str((port - 20000) // 2), "JOB_NODELIST": "x", "JOB_NUM_NODES": "1"}
+    commands.env |= {f"SLURM_{name}": value for name, value in job.items()}
+    commands.env |= {"SLURMD_NODENAME": "one", "ELASTIC_GPT_REPOSITORY": str(ROOT)}
+    commands.env |= {"TMPDIR": str(scratch)}
+    script = commands.start("bash", DEPLOY / "slurm" / "train.sbatch", "--out", "a b")
+    commands.wait_for(lambda: "--out a b" in script.output(), "the node")
+    given = dict(re.findall(r"--etcd-option=(\w+)=(\S+)", script.output()))
+
+    def read(patience_s=0, **conf):
+        parsed = Options.parse(f"127.0.0.1:{port}", "job", 1, 1, conf | {"lease": 60})
+        with closing(Client(parsed)) as client:
+            return Registry(client, "/", "node", 60).first_read(patience_s)
+
+    assert read(240, **given) == {}
+    for conf in ({}, {"cacert": given.get("cacert")}):
+        with pytest.raises(UserError, match="cacert, cert and key"):
+            read(**conf)
+    with socket.create_connection(("127.0.0.1", port + 1)) as peer, suppress(ConnectionError):
+        peer.sendall(b"GET /members HTTP/1.0\r\n\r\n")
+        assert b"peerURLs" not in peer.makefile("rb").read()
+
+    assert os.stat(given["cert"]).st_mode & 0o077 == 0
+    assert [path.stat().st_mode & 0o077 for path in scratch.iterdir()] == [0]
+    key = next(scratch.rglob("client-key.pem")).read_text().splitlines()[1]
+    assert key not in str([p.as_dict(["cmdline", "environ"]) for p in commands.alive()])
+    (tmp_path / "over").write_text("")
+    assert script.wait(60) == 0 and key not in script.output()
+    assert list(scratch.iterdir()) == []
+
+
+def is_free(port):
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False

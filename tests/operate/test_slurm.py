@@ -79,7 +79,7 @@ def slurm(network, commands):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-def test_time_limit_and_preemption_lose_no_step(story_data, tmp_path, slurm, commands):
+def test_time_limit_and_preemption_lose_no_step(story_data, tmp_path, slurm, commands, capsys):
     out, script = tmp_path / "run", DEPLOY / "slurm" / "train.sbatch"
     job = slurm("sbatch", "--parsable", script, *training(story_data, out, steps=10**7))
     commands.logs.append(tmp_path / f"slurm-{job}.out")
@@ -96,6 +96,9 @@ def test_time_limit_and_preemption_lose_no_step(story_data, tmp_path, slurm, com
         return commands.wait_for_steps(out, world=2, after=generation.number)
 
     first = commands.wait_for_steps(out, world=2)
+    etcd = re.search(r"--rdzv-endpoint=(\S+)", commands.logs[-1].read_text())[1]
+    stranger = ["launch", "--dry-run", f"--etcd={etcd}", *training(story_data, tmp_path / "other")]
+    assert main(stranger) == 2 and "cacert, cert and key" in capsys.readouterr().err
     minutes_run = int(shown("RunTime").split(":")[1])
     slurm("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes_run + 3}")
     second = resumes_after(first)
