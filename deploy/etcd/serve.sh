@@ -34,7 +34,7 @@ if [ -n "$certificates" ]; then
         --peer-client-cert-auth --peer-trusted-ca-file="$certificates/ca.pem" \
         --peer-cert-file="$certificates/server.pem" --peer-key-file="$certificates/server-key.pem"
 else
-    echo "warning: no TLS, so whoever reaches $address:$port can join or end a job" >&2
+    echo "warning: no TLS, so whoever reaches $address:$port can disturb or end a job" >&2
 fi
 case $version in
 3.[45].*) set -- "$@" --enable-v2 ;;
