@@ -22,11 +22,13 @@ from elastic_gpt.distributed.stall_timer import StallTimer
 from elastic_gpt.distributed.world import World
 from elastic_gpt.model.gpt import GPT, initial_weights
 from elastic_gpt.run.folder import Run
+from elastic_gpt.run.lineage import Lineage
 from elastic_gpt.training.batches import TokenSource, Window
 from elastic_gpt.training.device import Device
+from elastic_gpt.training.loading import load_snapshot, load_weights
 from elastic_gpt.training.parallel import lay_out
 from elastic_gpt.training.parallel.layout import Reducer
-from elastic_gpt.training.restore import load_snapshot, load_weights
+from elastic_gpt.training.saver import Saver
 from elastic_gpt.training.schedule import Schedule
 from elastic_gpt.training.state import State
 from elastic_gpt.training.step import Stepper, StepSettings
@@ -66,6 +68,14 @@ def open_default_group(world: World, device: torch.device) -> None:
         store = world.open_store(os.environ["MASTER_ADDR"], CONNECT_S)
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size)
+
+
+def open_saver(state: State, world: World, run: Run) -> Saver:
+    """Every rank calls this, for a run that is not there yet."""
+    lineage = Lineage(run)
+    lineage.add(["benchmark"])
+    lineage.learn(world.run_on_leader(lambda: lineage.claim("benchmark", {}).number))
+    return Saver(state, run, lineage)
 
 
 def load_newest(state: State, world: World, run: Run) -> None:

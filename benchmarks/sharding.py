@@ -16,8 +16,6 @@ from benchmarks.snapshot import timed
 from benchmarks.workers import Row, measure
 from elastic_gpt.machine import available_cores
 from elastic_gpt.run.folder import Run
-from elastic_gpt.run.lineage import Lineage
-from elastic_gpt.training.saver import Saver
 
 SNAPSHOTS = 4
 FORMS: dict[str, Row] = {
@@ -40,7 +38,7 @@ def through_snapshots(preset: str, options: Row, node_size: int, out: str) -> Ro
 
     state, stepper = rig.build(config, device, world)
     run = Run(out)
-    saver = Saver(state, run.snapshots, Lineage(run.generations))
+    saver = rig.open_saver(state, world, run)
     row = rig.speed(rig.time_steps(stepper.train_step, world, device, 0), config, device, world)
     row["training_bytes"] = added_bytes()
     stalls, writes = [], []
@@ -80,7 +78,12 @@ def main(argv: list[str] | None = None) -> None:
     report.print_hardware(found := report.hardware())
     rows, workers = {}, arguments.workers
     for name in ("ddp", *arguments.forms):
-        options = FORMS[name] | {"batch": 1, "global_batch": workers, "keep_snapshots": 1}
+        options = FORMS[name] | {
+            "batch": 1,
+            "global_batch": workers,
+            "keep_snapshots": 1,
+            "keep_older": 0,
+        }
         with tempfile.TemporaryDirectory() as out:
             rows[name] = measure(
                 through_snapshots,

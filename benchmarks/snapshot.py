@@ -12,9 +12,7 @@ import torch
 from benchmarks import memory, report, rig
 from benchmarks.workers import Row, measure
 from elastic_gpt.run.folder import Run
-from elastic_gpt.run.lineage import Lineage
 from elastic_gpt.run.snapshots import TENSOR_KINDS
-from elastic_gpt.training.saver import Saver
 
 REPEATS = 3
 
@@ -39,11 +37,11 @@ def extra_memory(action: Callable[[], object]) -> Row:
 
 
 def saving(preset: str, out: str) -> Row:
-    config, device, world = rig.set_up(preset, {"keep_snapshots": 1})
+    config, device, world = rig.set_up(preset, {"keep_snapshots": 1, "keep_older": 0})
     state, _ = rig.build(config, device, world)
     size = sum(tensor.nbytes for group in TENSOR_KINDS for tensor in state.local(group).values())
     run = Run(out)
-    saver = Saver(state, run.snapshots, Lineage(run.generations))
+    saver = rig.open_saver(state, world, run)
     stalls = []
 
     def save() -> None:

@@ -39,6 +39,10 @@ class StorageError(Error):
     """Storage refused an operation, or stayed out of reach through every retry."""
 
 
+class StorageFull(StorageError):
+    """A disk or a quota has no room left."""
+
+
 def in_launch_words(message: str) -> str:
     """With the flags of `launch` in place of torchrun's, which its user never typed."""
     for theirs, ours in _LAUNCH_WORDS.items():

@@ -1,4 +1,4 @@
-"""What this machine gives a process: cores, memory, a name and a cache folder."""
+"""What this machine gives a process: cores, memory, a name, and folders for cache and state."""
 
 import contextlib
 import os
@@ -44,6 +44,12 @@ def peak_resident_bytes() -> int:
 def cache_path(*names: str) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "elastic-gpt"
     return Path(os.environ.get("ELASTIC_GPT_CACHE") or default).expanduser().joinpath(*names)
+
+
+def state_path(*names: str) -> Path:
+    """For what, unlike the cache, cannot be made again."""
+    default = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "elastic-gpt"
+    return default.expanduser().joinpath(*names)
 
 
 def cache_folder(*names: str) -> Path:

@@ -12,5 +12,6 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
-    """Tests leave nothing in the user's cache, unless they are told to use one."""
+    """Tests leave nothing in the user's folders, unless they are told to use a cache."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
     os.environ.setdefault("ELASTIC_GPT_CACHE", str(tmp_path_factory.mktemp("cache")))

@@ -31,6 +31,7 @@ SMALL = {
     "log_every": 1,
     "eval_tokens": 200,
     "sample_tokens": 4,
+    "keep_older": 0,  # so that there are no snapshots but those that a test asks for
     "compile": False,
     # The plain defaults, in place of d4's, so that a command and `Config.from_flat` agree.
     "model.family": "gpt",

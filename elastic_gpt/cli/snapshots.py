@@ -84,7 +84,7 @@ def _roll_back(run: Run, step: int, skip_batches: int | None) -> None:
         print(f"this replaces the --skip-batches {earlier} of an earlier rollback to this step")
     pinned = run.snapshots.pinned()
     if any(name.step > step and name not in pinned for name in run.snapshots.names()):
-        print("the later snapshots will be pruned as training goes on, unless you --pin them")
+        print("the later snapshots will be pruned at the next snapshot, unless you --pin them")
 
     if inherited := copy.progress.get("blow_up"):
         warn(f"this snapshot is from after a blow-up: {describe_blow_up(inherited)}")

@@ -117,7 +117,10 @@ class Config:
     snapshot_every: int | str = option(
         "5m", "between checkpoints: steps (50) or a time (30s, 5m, 1h)", count=True
     )
-    keep_snapshots: int = option(3, "how many snapshots to keep", least=1)
+    keep_snapshots: int = option(3, "how many of the newest snapshots to keep", least=1)
+    keep_older: int = option(
+        6, "how many more to keep: the best by held-out loss, and others at doubling ages", least=0
+    )
     keep_every: int = option(
         0, "steps between snapshots that are kept for good; 0 for none", least=0
     )

@@ -201,7 +201,9 @@ class Membership:
         if reason := me.exit_reason or rules.reason_to_exit(view):
             raise Exit(reason)
         if self._agent.directory().job_is_over:
-            raise Exit(ExitReason("finished", "the job has ended on the other nodes"))
+            raise Exit(
+                ExitReason("stopped", "the job has ended on the other nodes", is_settled=True)
+            )
         siblings = [status for status in view.silent.values() if status.node == me.node]
         if siblings and waited_s > LATE_S and siblings[0].phase is not Phase.STARTING:
             cause = f"{siblings[0].name} fell silent"

@@ -64,6 +64,7 @@ class ExitReason:
     cause: str
     job_wide: bool = False  # every worker that hears of it ends too
     asks_restart: bool = False  # the worker wants its agent to start it again
+    is_settled: bool = False  # the job is over, and its last snapshot is in the run
     exit_code: int = 1  # of a failure
     traceback: str = ""
 
@@ -91,13 +92,14 @@ class Status:
     facts: dict[str, Any] = field(default_factory=dict)  # what all must agree on
     incumbent: bool = False  # the run's latest generation had this job's id and these facts
     vetted: bool = False  # it has seen that its storage is the others'
-    progress: tuple[int, int] | None = None  # its state's generation and position, if it has one
+    progress: tuple[int, int] | None = None  # its state's era and step, if it has one
     fenced: str = ""  # the id of its group at the time that the run went on without that state
     witness: tuple[int, str] | None = None  # a generation and its group, as its storage has them
     storage_trouble: bool = False
 
     exit_reason: ExitReason | None = None
-    rescue: Literal["unable", "able", "done"] = "unable"
+    rescue: Literal["unable", "able", "done"] = "unable"  # done: the run has got as far as it has
+    reading: dict[str, Any] = field(default_factory=dict)  # of its tensors, to compare with others'
     invitations: dict[str, str] = field(default_factory=dict)  # to help write a sharded state
 
     @property

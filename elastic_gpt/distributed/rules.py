@@ -190,8 +190,7 @@ def reason_to_exit(view: View) -> ExitReason | None:
         reason = status.exit_reason
         if reason and reason.job_wide and status is not view.me:
             same_group = (status.group and status.group.id) == (view.me.group and view.me.group.id)
-            is_over = reason.outcome in ("finished", "stopped") and status.rescue == "done"
-            if same_group or is_over:
+            if same_group or reason.is_settled:
                 return reason
     for status in view.known:
         if status.node == view.me.node and status is not view.me and _is_gone(view, status):
@@ -225,14 +224,15 @@ def _weight(status: Status) -> tuple[bool, bool, int, str]:
 def _seniority(node: Node) -> tuple[object, ...]:
     """Members before newcomers, and among them those that can write and those that are ahead."""
     first = node[0]
-    position = max(status.progress or (0, -1) for status in node)[1]
+    era, step = max(status.progress or (0, -1) for status in node)
     rank = first.group.workers.index(first.worker) if first.group else first.node_rank
     return (
         not _is_current(node),
         first.progress is None,
         not first.incumbent and first.progress is None,
         _has_storage_trouble(node),
-        -position,
+        -era,
+        -step,
         -first.group.number if first.group else 0,
         rank,
         first.node,

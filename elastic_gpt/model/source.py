@@ -74,7 +74,8 @@ class Source:
         raise self._nothing_to_read()
 
     def _candidates(self) -> Iterator[SnapshotName]:
-        return filter(self._is_committed, filter(self._matches, self.run.snapshots.names()))
+        names = self.run.resumable() if self.choice is None else self.run.snapshots.names()
+        return filter(self._is_committed, filter(self._matches, names))
 
     def _matches(self, name: SnapshotName) -> bool:
         if self.choice is not None and self.choice.isdecimal():

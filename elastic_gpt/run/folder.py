@@ -11,8 +11,9 @@ from elastic_gpt.config import Config, flag
 from elastic_gpt.data.dataset import Dataset
 from elastic_gpt.data.manifest import sha256
 from elastic_gpt.errors import UserError
+from elastic_gpt.run.eras import Eras
 from elastic_gpt.run.generations import Generations
-from elastic_gpt.run.snapshots import Snapshots
+from elastic_gpt.run.snapshots import SnapshotName, Snapshots
 from elastic_gpt.storage import Folder, redact
 
 FORMAT = 1
@@ -54,7 +55,7 @@ class Description:
     @property
     def run_id(self) -> str:
         """Not from the URL: a run may move, and a new one may take its place."""
-        return sha256(f"{self.created!r} {self.data_fingerprint}".encode())[:16]
+        return _run_id(self.created, self.data_fingerprint)
 
     def differences(self, wanted: "Description", any_data: bool = False) -> list[str]:
         """Why `wanted` is another run than this one."""
@@ -75,11 +76,16 @@ class Description:
         return found
 
 
+def _run_id(created: float, data_fingerprint: str) -> str:
+    return sha256(f"{created!r} {data_fingerprint}".encode())[:16]
+
+
 class Run:
     def __init__(self, url: str, patience_s: float = 0.0) -> None:
         self.folder = Folder(url, patience_s)
-        self.snapshots = Snapshots(self.folder / "snapshots")
         self.generations = Generations(self.folder / "generations")
+        self.eras = Eras(self.generations)
+        self.snapshots = Snapshots(self.folder / "snapshots", era_of=self.eras.of)
 
     def __str__(self) -> str:
         return str(self.folder)
@@ -112,6 +118,21 @@ class Run:
             raise UserError(
                 f"{self}/run.json is missing or damaged; restore it, or choose another --out"
             ) from None
+
+    def read_id(self) -> str | None:
+        """That of whichever run is in the folder now."""
+        stored = self.folder.read_json("run.json")
+        return (
+            _run_id(stored.get("created", 0), stored.get("data_fingerprint", ""))
+            if stored
+            else None
+        )
+
+    def resumable(self) -> list[SnapshotName]:
+        """The snapshots that no rollback has left behind, newest first."""
+        names = self.snapshots.names()
+        abandoned = self.eras.abandoned(names)
+        return [name for name in names if name not in abandoned]
 
     def check_accepts(self, wanted: Description, any_data: bool = False) -> None:
         """Raise unless `wanted` can resume this run, or be created here."""

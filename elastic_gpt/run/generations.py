@@ -20,11 +20,13 @@ HEARTBEAT_INTERVAL_S = 1.0
 REMOTE_HEARTBEAT_INTERVAL_S = 8.0  # each beat is two requests there, and requests cost money
 
 Record = dict[str, Any]
-Request = Literal["stop", "hand-over"]
+Request = Literal["stop", "hand-over", "look"]
 # How a generation ended, most telling first: workers may record different views of one end.
 Outcome = Literal["finished", "stopped", "failed", "signalled", "interrupted"]
 FINAL_OUTCOMES = ("finished", "stopped", "failed")  # after these, the job starts no other
 VANISHED = "all its workers vanished"  # the cause of an end that nobody recorded
+_SUCCESSION = "end-next.json"
+_UNREADABLE_CLAIM_S = 1.0  # a claim that stays empty this long was cut short
 
 
 class Replaced(Error):
@@ -61,13 +63,18 @@ class Generation:
     def record_succession(self, outcome: Outcome, cause: str, step: int, stepped: float) -> None:
         """The end, as the leader of the next generation saw it after regrouping in place."""
         record = {"outcome": outcome, "cause": cause, "step": step, "time": time.time()}
-        self.folder.publish_json("end-next.json", record | {"last_step_at": stepped}, durable=False)
+        self.folder.publish_json(_SUCCESSION, record | {"last_step_at": stepped}, durable=False)
 
     def request(self, what: Request) -> None:
         self.folder.publish(what, b"")
 
     def requests(self) -> set[str]:
-        return {"stop", "hand-over"}.intersection(self.folder.names())
+        """An end that a successor has recorded counts as a request to look at the run."""
+        names = {"look" if name == _SUCCESSION else name for name in self.folder.names()}
+        return names.intersection(get_args(Request))
+
+    def withdraw(self, what: Request) -> None:
+        self.folder.delete(what)
 
     def count_failed_join(self, worker: str, cause: str) -> int:
         """Note that a worker could not form the next group, and count how often it has."""
@@ -92,18 +99,36 @@ class Generations:
         """Generations count from 1. Number 0 holds the notes made before the first."""
         return Generation(number, self._folder / f"{number:06}")
 
-    def latest_number(self) -> int:
-        return max((int(name) for name in self._folder.names() if name.isdecimal()), default=0)
+    def latest_number(self, since: int = 0) -> int:
+        """Or `since`, if there is none from there on. In S3 those before it cost nothing."""
+        names = self._folder.names(f"{since:06}" if since else "")
+        return max([since, *(int(name) for name in names if name.isdecimal())])
+
+    def last_claim(self, number: int) -> tuple[Generation, Record]:
+        """The last generation up to `number` whose claim can be read, and that claim."""
+        while not (start := self[number].start()) and number > 0:
+            number -= 1
+        return self[number], start
+
+    def owner(self, number: int) -> str | None:
+        """The group of a generation that is taken. None if its claim was cut short."""
+        deadline = time.monotonic() + _UNREADABLE_CLAIM_S
+        while not (start := self[number].start()):
+            if time.monotonic() > deadline:
+                return None
+            time.sleep(0.05)
+        return start.get("group", "")
 
     def newest_first(self) -> Iterator[Generation]:
         return (self[number] for number in range(self.latest_number(), 0, -1))
 
     def claim(self, number: int, record: Record) -> Generation | None:
-        """Begin a generation, unless someone else has just taken that number."""
+        """Begin a generation, unless someone else has taken that number or may still do so."""
         record = {**record, "time": time.time(), "nonce": secrets.token_hex(8)}
-        claimed = self[number].folder.claim("start.json", json.dumps(record, indent=1).encode())
+        data = json.dumps(record, indent=1).encode()
+        claimed = self[number].folder.claim("start.json", data, overtakes=False)
         return self[number] if claimed else None
 
     def check_is_latest(self, generation: Generation) -> None:
-        if (latest := self.latest_number()) > generation.number:
+        if (latest := self.latest_number(generation.number)) > generation.number:
             raise Replaced(f"generation {latest} has taken over from {generation.number}")

@@ -1,61 +1,85 @@
-"""Which generations are this worker's own, so that it can tell a successor from a rival.
+"""The fence: which run and which generations are this worker's own.
 
 A group that regroups in place trains at once and claims its generation in the background. So the
 run folder may hold a claim that its members never heard of, made by a leader that died since. Each
 claim names its group, and a claim by a group that the state has passed through is no rival's.
 """
 
-import time
 from collections.abc import Iterable
 
-from elastic_gpt.run.generations import Generation, Generations, Record, Replaced
+from elastic_gpt.errors import UserError
+from elastic_gpt.run import rules
+from elastic_gpt.run.folder import Run
+from elastic_gpt.run.generations import Generation, Record, Replaced
+from elastic_gpt.run.rules import Standing
 
 MAX_GROUPS = 64
-_UNREADABLE_CLAIM_S = 1.0  # a claim that stays empty this long was cut short
+
+
+class Vanished(UserError):
+    """The run has been deleted, and another may have taken its place."""
 
 
 class Lineage:
-    def __init__(self, generations: Generations) -> None:
-        self.generation = 0  # the latest that is known to be claimed
+    def __init__(self, run: Run) -> None:
+        self.run_id = ""  # tells this run from another that has been at the same URL
+        self.era = 0  # of the state
+        self.generation = 0  # the latest of that era that is known to be claimed
         self.groups: list[str] = []  # their ids, oldest first
-        self._generations = generations
+        self._run, self._generations = run, run.generations
 
     def add(self, groups: Iterable[str]) -> None:
         self.groups = list(dict.fromkeys([*self.groups, *groups]))[-MAX_GROUPS:]
+
+    def adopt(self, run_id: str, era: int, generation: int) -> None:
+        """Together with a state."""
+        self.run_id, self.era, self.generation = run_id, era, generation
 
     def learn(self, generation: int) -> None:
         self.generation = max(self.generation, generation)
 
     def claim(self, group: str, record: Record) -> Generation:
         """The group's generation. Any member may claim it, and again after a failure."""
-        number = self.generation
-        if number and self._generations[number].start().get("group") == group:
-            return self._generations[number]
-        while True:
+        self.check_run()
+        era, number = self.era, self.generation
+        owner = self._generations[number].start().get("group")
+        while owner != group:
+            if group != self.groups[-1]:
+                raise Replaced("a later group has formed meanwhile")
             number += 1
-            if self._generations.claim(number, record | {"group": group}):
+            if self._generations.claim(number, record | {"group": group, "era": era}):
                 break
-            owner = self._owner(number)
-            if owner == group:
-                break
-            if owner is not None and owner not in self._groups_before(group):
+            owner = self._generations.owner(number)
+            if owner not in (None, group, *self._groups_before(group)):
                 raise Replaced(f"another group has claimed generation {number}")
-        self.learn(number)
+        self.check(number, era)  # its number may have been stepped over while it was being claimed
+        if era == self.era:
+            self.learn(number)
         return self._generations[number]
 
-    def check_is_latest(self) -> None:
-        latest = self._generations.latest_number()
-        if latest > self.generation and self._owner(latest) not in self.groups:
-            raise Replaced(f"generation {latest} has taken over from {self.generation}")
+    def standing(self, generation: int, era: int) -> Standing:
+        self.check_run()
+        own = self._generations[generation].start()
+        latest, start = self._generations.last_claim(self._generations.latest_number(generation))
+        is_ours = start.get("group") in self.groups
+        is_finished = not is_ours and (latest.end() or {}).get("outcome") == "finished"
+        return rules.standing(era, self.groups, own, latest.number, start, is_finished)
+
+    def check(self, generation: int, era: int, *, may_be_overtaken: bool = False) -> None:
+        """Raise unless a state of that generation and era may be written now."""
+        found = self.standing(generation, era)
+        if found is Standing.OUTDATED:
+            raise Replaced(f"the run has ended or changed course since generation {generation}")
+        if found is Standing.OVERTAKEN and not may_be_overtaken:
+            raise Replaced(f"another group has taken over from generation {generation}")
+
+    def check_run(self) -> None:
+        if self.run_id and self.run_id != self._run.read_id():
+            raise Vanished(
+                f"the run that this job was training is no longer at {self._run}: it has been "
+                "deleted or moved, or its drive is not mounted"
+            )
 
     def _groups_before(self, group: str) -> list[str]:
         groups = self.groups
         return groups[: groups.index(group)] if group in groups else []
-
-    def _owner(self, number: int) -> str | None:
-        deadline = time.monotonic() + _UNREADABLE_CLAIM_S
-        while not (start := self._generations[number].start()):
-            if time.monotonic() > deadline:
-                return None
-            time.sleep(0.05)
-        return start.get("group", "")

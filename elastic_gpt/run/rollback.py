@@ -27,7 +27,7 @@ def roll_back(run: Run, step: int, skip_batches: int | None = None) -> Snapshot:
     record = recipe_at(run, number - 1) | {
         "job": job,
         "members": [],
-        "rollback": {"step": step, "skipped_batches": skipped},
+        "rollback": {"step": step, "skipped_batches": skipped, "source": source.name.generation},
     }
     generation = takeover.begin(run, number, record)
     copy = run.snapshots.write(
@@ -48,8 +48,10 @@ def skipped_batches(run: Run, snapshot: Snapshot) -> int:
 
 
 def snapshots_of(run: Run, step: int | None) -> list[Snapshot]:
-    """The committed snapshots of a step, or of any; newest first, and at least one."""
-    names = (name for name in run.snapshots.names() if step in (None, name.step))
+    """The committed snapshots of a step, or else all resumable ones; newest first, at least one."""
+    names = (
+        run.resumable() if step is None else [n for n in run.snapshots.names() if n.step == step]
+    )
     if found := list(run.snapshots.committed(names)):
         return found
     if step is None:

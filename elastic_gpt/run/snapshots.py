@@ -7,14 +7,14 @@ nothing.
 
 A pin is a file beside the snapshot's folder, so one listing shows both. The marker also settles a
 race between a pin and a pruner: one writes the pin and then looks for the marker, and the other
-removes the marker and then looks for the pin.
+removes the marker and then looks for the pin. A snapshot that is meant to be pinned from the start
+says so in its own folder before it is committed, so a pin that could not be written is made up for.
 """
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import json
+import itertools
 import re
 import secrets
 import time
@@ -22,28 +22,24 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from elastic_gpt.errors import Error, StorageError, UserError
-from elastic_gpt.run import parts
+from elastic_gpt.errors import StorageError
+from elastic_gpt.run import parts, rules
+from elastic_gpt.run.manifest import FORMAT, MANIFEST, all_parts, seal, unseal
+from elastic_gpt.run.manifest import TENSOR_KINDS as TENSOR_KINDS
+from elastic_gpt.run.manifest import Damaged as Damaged
+from elastic_gpt.run.manifest import TensorKind as TensorKind
 from elastic_gpt.run.parts import Tensors
 from elastic_gpt.storage import Folder
 
-FORMAT = 1
-MANIFEST = "manifest.json"
 MARKER = "begun"
 PIN_SUFFIX = ".pin"
+TO_BE_PINNED = "keep"
 PARTS_IN_FLIGHT = 3
 PRUNER_LAG_S = 2.0  # allowed between a pruner's last look for a pin and its removing the manifest
-
-TensorKind = Literal["weights", "optimizer"]
-TENSOR_KINDS: tuple[TensorKind, ...] = ("weights", "optimizer")
-
-
-class Damaged(Error):
-    """A snapshot is not what its manifest says, as opposed to being out of reach."""
 
 
 class Pruned(StorageError):
@@ -52,7 +48,7 @@ class Pruned(StorageError):
 
 @dataclass(frozen=True, order=True)
 class SnapshotName:
-    """Names sort from oldest to newest. No two attempts to write share one."""
+    """No two attempts to write share one."""
 
     generation: int
     step: int
@@ -84,7 +80,7 @@ class Snapshot:
 
     @property
     def size_bytes(self) -> int:
-        return sum(part["bytes"] for part in _parts(self.manifest))
+        return sum(part["bytes"] for part in all_parts(self.manifest))
 
     def tensors(self, group: TensorKind) -> Iterator[tuple[str, np.ndarray]]:
         """Read a part at a time, yielding nothing of a part until its checksum holds."""
@@ -94,9 +90,10 @@ class Snapshot:
     def read_parts(self, group: TensorKind, which: slice = slice(None)) -> Iterator[parts.Part]:
         return (parts.decode(self._read(part)) for part in self.manifest[group][which])
 
-    def verify(self) -> None:
-        for part in _parts(self.manifest):
+    def verify(self, after_each_part: Callable[[], None] = lambda: None) -> None:
+        for part in all_parts(self.manifest):
             self._read(part)
+            after_each_part()
 
     def _read(self, part: dict[str, Any]) -> bytes:
         try:
@@ -111,34 +108,33 @@ class Snapshot:
 
 
 class Snapshots:
-    def __init__(self, folder: Folder, part_bytes: int = parts.PART_BYTES) -> None:
-        self._folder = folder
+    def __init__(
+        self,
+        folder: Folder,
+        part_bytes: int = parts.PART_BYTES,
+        *,
+        era_of: Callable[[int], int] = lambda generation: generation,
+    ) -> None:
+        self._folder, self._era_of = folder, era_of
         self.part_bytes = part_bytes
 
     def names(self) -> list[SnapshotName]:
-        """Newest first, including writes that are under way or were cut short."""
-        return _newest_first(self._folder.names())
+        """Newest first, including writes that are under way or were cut short.
+
+        The newest is the furthest of the latest era, whenever it was written and by whom.
+        """
+        return self._newest_first(_parsed(self._folder.names()))
 
     def open(self, name: SnapshotName) -> Snapshot | None:
         """None if it was never committed or is pruned. Raises `Damaged` if its manifest is."""
         folder = self._folder / str(name)
         try:
-            manifest = json.loads(folder.read(MANIFEST))
-            intact = manifest.pop("checksum") == _seal(manifest)
+            manifest = unseal(folder.read(MANIFEST), str(folder))
         except FileNotFoundError:
             return None
-        except (ValueError, KeyError, TypeError, AttributeError):
-            intact = False
-        if not intact:
-            raise Damaged(f"{MANIFEST} does not match its checksum")
-        if isinstance(manifest.get("format"), int) and manifest["format"] > FORMAT:
-            raise UserError(
-                f"{folder} has snapshot format {manifest['format']}; upgrade elastic-gpt to open it"
-            )
-        _check_form(manifest)
         if "marker" in manifest:  # the first release wrote none
             present = set(folder.names())
-            if MARKER not in present and not present >= {p["file"] for p in _parts(manifest)}:
+            if MARKER not in present and not present >= {p["file"] for p in all_parts(manifest)}:
                 return None
         return Snapshot(name, folder, manifest)
 
@@ -206,7 +202,7 @@ class Snapshots:
             "written": time.time(),
         }
         before_commit()
-        folder.publish_json(MANIFEST, {**manifest, "checksum": _seal(manifest)})
+        folder.publish_json(MANIFEST, seal(manifest))
         if not _has_marker(folder):
             with contextlib.suppress(StorageError):
                 self.discard(name)
@@ -222,12 +218,26 @@ class Snapshots:
             self.unpin(name)
             raise Pruned(f"{self._folder / str(name)} was pruned before it could be pinned")
 
+    def promise_pin(self, name: SnapshotName, reason: str) -> None:
+        """Before the commit. `prune` then pins the snapshot, whoever calls it and whenever."""
+        (self._folder / str(name)).publish(TO_BE_PINNED, reason.encode())
+
+    def keep_promise(self, name: SnapshotName) -> bool:
+        """Returns whether there was one."""
+        try:
+            reason = (self._folder / str(name)).read(TO_BE_PINNED)
+        except FileNotFoundError:
+            return False
+        self.pin(name, reason.decode(errors="replace"))
+        return True
+
     def unpin(self, name: SnapshotName) -> None:
+        (self._folder / str(name)).delete(TO_BE_PINNED)
         self._folder.delete(f"{name}{PIN_SUFFIX}")
 
     def pinned(self) -> set[SnapshotName]:
         pins = (name for name in self._folder.names() if name.endswith(PIN_SUFFIX))
-        return set(_newest_first([name.removesuffix(PIN_SUFFIX) for name in pins]))
+        return set(_parsed(name.removesuffix(PIN_SUFFIX) for name in pins))
 
     def pin_reason(self, name: SnapshotName) -> str | None:
         """None if it is not pinned."""
@@ -236,27 +246,51 @@ class Snapshots:
         except FileNotFoundError:
             return None
 
-    def prune(self, own: SnapshotName, keep: int, damaged: Collection[SnapshotName] = ()) -> None:
+    def prune(
+        self,
+        own: SnapshotName,
+        keep: int,
+        useless: Collection[SnapshotName] = (),
+        also_keep: Callable[[list[Snapshot]], Collection[SnapshotName]] = lambda _: (),
+    ) -> None:
         """Keep the pinned snapshots, and of the others the newest `keep` up to `own`, which the
-        caller has just committed.
+        caller has found whole. `also_keep` may choose more from all those others.
 
         Anything newer is left alone: the caller may have been replaced without knowing it yet.
         """
         listed = set(self._folder.names())
-        room = keep if f"{own}{PIN_SUFFIX}" in listed else keep - 1
-        for name in _newest_first(listed):
-            if name >= own or f"{name}{PIN_SUFFIX}" in listed:
-                continue
-            if room and name not in damaged and self._is_committed(name):
-                room -= 1
-                continue
-            (self._folder / str(name)).delete(MARKER)
-            if self.pin_reason(name) is None:
-                self._remove_unmarked(name)
+        names = self._newest_first({own, *_parsed(listed)})
+        loose = [
+            name
+            for place, name in enumerate(names)
+            if (place >= names.index(own) or name in useless)
+            and f"{name}{PIN_SUFFIX}" not in listed
+        ]
+        whole = list(self.committed(loose))
+        promised = {snapshot.name for snapshot in whole if self.keep_promise(snapshot.name)}
+        usable = [s for s in whole if s.name not in promised and s.name not in useless]
+        kept = {own, *promised, *(s.name for s in usable[:keep]), *also_keep(usable)}
+        for name in loose:
+            if name not in kept:
+                self.remove(name)
+
+    def remove(self, name: SnapshotName) -> bool:
+        """Unless it is pinned, even at this moment. Returns whether it has gone."""
+        (self._folder / str(name)).delete(MARKER)
+        if is_loose := self.pin_reason(name) is None:
+            self._remove_unmarked(name)
+        return is_loose
 
     def discard(self, name: SnapshotName) -> None:
         (self._folder / str(name)).delete(MARKER)
         self._remove_unmarked(name)
+
+    def _newest_first(self, names: Iterable[SnapshotName]) -> list[SnapshotName]:
+        ordered = sorted(names, reverse=True)
+        if all(later.step >= earlier.step for later, earlier in itertools.pairwise(ordered)):
+            return ordered  # no era needs to be looked up
+        eras = rules.eras((name.generation for name in ordered), self._era_of)
+        return sorted(ordered, key=lambda name: (eras[name.generation], name.step), reverse=True)
 
     def _remove_unmarked(self, name: SnapshotName) -> None:
         (self._folder / str(name)).delete(MANIFEST)  # first, so that it is absent and not damaged
@@ -281,8 +315,8 @@ class Snapshots:
             return written + [future.result() for future in in_flight]
 
 
-def _newest_first(listed: Collection[str]) -> list[SnapshotName]:
-    return sorted(filter(None, map(SnapshotName.parse, listed)), reverse=True)
+def _parsed(listed: Iterable[str]) -> Iterator[SnapshotName]:
+    return filter(None, map(SnapshotName.parse, listed))
 
 
 def _has_marker(folder: Folder) -> bool:
@@ -291,27 +325,3 @@ def _has_marker(folder: Folder) -> bool:
     except FileNotFoundError:
         return False
     return True
-
-
-def _parts(manifest: dict[str, Any]) -> list[dict[str, Any]]:
-    return [part for group in TENSOR_KINDS for part in manifest[group]]
-
-
-def _check_form(manifest: dict[str, Any]) -> None:
-    """A checksum shows that a manifest is unchanged, not that this program wrote it."""
-    _check_keys(manifest, format=int, progress=dict, weights_sha256=str, written=(int, float))
-    _check_keys(manifest, **dict.fromkeys(TENSOR_KINDS, list))
-    for part in _parts(manifest):
-        _check_keys(part, file=str, bytes=int, xxh3_128=str)
-        if not re.fullmatch(r"\w[\w.-]*", part["file"]):
-            raise Damaged(f"{MANIFEST} names {part['file']!r}, which is no file of the snapshot")
-
-
-def _check_keys(record: object, **kinds: type | tuple[type, ...]) -> None:
-    for key, kind in kinds.items():
-        if not isinstance(record, dict) or not isinstance(record.get(key), kind):
-            raise Damaged(f"{MANIFEST} has no valid {key!r}")
-
-
-def _seal(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

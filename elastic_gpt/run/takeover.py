@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from elastic_gpt.errors import Error, StorageError, UserError, warn
+from elastic_gpt.run import rules
 from elastic_gpt.run.folder import Run
 from elastic_gpt.run.generations import (
     FINAL_OUTCOMES,
@@ -14,6 +15,7 @@ from elastic_gpt.run.generations import (
     Generation,
     Record,
 )
+from elastic_gpt.run.rules import Turn
 
 LONE_JOB = "process-"  # begins the id of a job that has no launcher
 # Workers that may be cut off from a live group outwait its hand-over to a leader that can write.
@@ -23,6 +25,12 @@ MAX_GENERATIONS_WITHOUT_A_STEP = 5
 _POLLS_PER_HEARTBEAT = 10
 
 Pause = Callable[[float], None]
+
+
+class Taken(UserError):
+    def __init__(self, run: Run, job: str | None) -> None:
+        super().__init__(f"another job began to train {run} just now; choose another --out")
+        self.job = job
 
 
 class _Heartbeat:
@@ -46,9 +54,9 @@ class _Heartbeat:
         return False
 
     def _look(self) -> None:
-        self.generation = self._generations[self._generations.latest_number()]
-        self.start, self.beats = self.generation.start(), self.generation.heartbeats()
-        self.end = self.generation.end()
+        self.latest = self._generations.latest_number()  # whose claim may have been cut short
+        self.generation, self.start = self._generations.last_claim(self.latest)
+        self.beats, self.end = self.generation.heartbeats(), self.generation.end()
         # Survivors take one peer timeout to notice that their leader, who beats, is gone.
         interval_s = self.start.get("heartbeat_interval", HEARTBEAT_INTERVAL_S)
         self.quiet_s = self.start.get("peer_timeout", 0) + 2 * interval_s + self._extra_s
@@ -63,29 +71,32 @@ def wait_for_turn(
     can_train: bool = True,
     may_be_cut_off: bool = False,
 ) -> int:
-    """Wait until the latest generation is done with the run, and return the next one's number.
-
-    Workers of one `launch` can join each other in place, so they never push each other out.
-    """
+    """Wait until the latest generation is done with the run, and return the next one's number."""
     heartbeat = _Heartbeat(run, pause, CUT_OFF_PATIENCE_S * may_be_cut_off)
-    if not heartbeat.generation.number:
-        return 1
-    if heartbeat.start.get("job") != job:
-        _refuse_if_live(run, heartbeat, can_join=not job.startswith(LONE_JOB))
-    elif launch and heartbeat.start.get("launch") == launch:
-        _wait_while_live(run, heartbeat, can_train)
-    else:
-        _ask_for_hand_over(heartbeat)
-    return heartbeat.generation.number + 1
+    match rules.turn(job, launch, heartbeat.start) if heartbeat.latest else None:
+        case Turn.REFUSE_IF_LIVE:
+            _refuse_if_live(run, heartbeat, can_join=not job.startswith(LONE_JOB))
+        case Turn.WAIT_WHILE_LIVE:
+            _wait_while_live(run, heartbeat, can_train)
+        case Turn.ASK_FOR_HAND_OVER:
+            _ask_for_hand_over(heartbeat)
+    return heartbeat.latest + 1
 
 
 def begin(run: Run, number: int, record: Record) -> Generation:
-    previous = run.generations[number - 1]
-    # A snapshot copied in without its generation's folder must not outrank our own.
-    number = max([number, *(name.generation + 1 for name in run.snapshots.names()[:1])])
-    generation = run.generations.claim(number, record)
-    if generation is None:
-        raise UserError(f"another job began to train {run} just now; choose another --out")
+    """Claim that generation or a later one, and fill in the era of a `record` that has facts."""
+    previous, start = run.generations.last_claim(number - 1)
+    copied = max((name.generation for name in run.snapshots.names()), default=0)
+    if copied >= number:  # it came without its generation's folder, and must not outrank our own
+        number, start = copied + 1, {}
+    while True:
+        if "facts" in record:
+            record["era"] = rules.next_era(number, record["facts"], previous.number, start)
+        if generation := run.generations.claim(number, record):
+            break
+        if run.generations.owner(number) is not None:
+            raise Taken(run, run.generations[number].start().get("job"))
+        number += 1
     if previous.number and not previous.end():
         with suppress(StorageError):  # its leader may be alive, and looks only at its own folder
             previous.request("hand-over")

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from fsspec.implementations.local import LocalFileSystem
 
-from elastic_gpt.errors import StorageError, UserError, warn
+from elastic_gpt.errors import StorageError, StorageFull, UserError, warn
 from elastic_gpt.storage.disk import Disk
 from elastic_gpt.storage.redaction import first_line, redact
 from elastic_gpt.storage.remote import Remote
@@ -118,11 +118,21 @@ class Folder:
     def publish_json(self, name: str, value: object, *, durable: bool = True) -> None:
         self.publish(name, (json.dumps(value, indent=1) + "\n").encode(), durable=durable)
 
-    def claim(self, name: str, data: bytes) -> bool:
-        """Create a file unless it exists. Of several callers with different data, one gets True."""
+    def claim(self, name: str, data: bytes, *, overtakes: bool = True) -> bool:
+        """Create a file unless it exists. Of several callers with different data, one gets True.
+
+        A store without conditional writes cannot tell a caller that died half-way from one that
+        stands still, and may yet write. One that `overtakes` it takes that risk. Others get False.
+        """
         self.check_fit_for_training()
-        self._write(name, lambda path: self._store.create(path, data))
-        return self.read(name) == data
+        while stale := self._write(name, lambda path: self._store.create(path, data)):
+            if not overtakes:
+                return False
+            for ticket in stale:
+                self.delete(ticket)
+        with contextlib.suppress(FileNotFoundError):  # another's, which could not be filled
+            return self.read(name) == data
+        return False
 
     def append(self, name: str, data: bytes) -> None:
         """Add to a file on a disk, all or nothing. Object stores cannot do this."""
@@ -163,8 +173,8 @@ class Folder:
             raise StorageError(f"{name!r} is no name of a file in {self}")
         return f"{self._path}/{name}" if name else self._path
 
-    def _write(self, name: str, action: Callable[[str], None]) -> None:
-        self._attempt("write", name, action, missing_is_failure=True)
+    def _write(self, name: str, action: Callable[[str], T]) -> T:
+        return self._attempt("write", name, action, missing_is_failure=True)
 
     def _attempt(
         self, verb: str, name: str, action: Callable[[str], T], *, missing_is_failure: bool = False
@@ -182,7 +192,8 @@ class Folder:
                 message = redact(f"cannot {verb} {self / name if name else self}: {cause}")
                 is_outage = tries >= len(RETRY_DELAYS_S) or isinstance(error, Stalled)
                 if _will_last(error) or (is_outage and time.monotonic() >= deadline):
-                    raise StorageError(message) from None
+                    is_full = getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT)
+                    raise (StorageFull if is_full else StorageError)(message) from None
             if is_outage and not warned:
                 warn(f"{message}; trying for up to {self._patience_s:g} s")
                 warned = True

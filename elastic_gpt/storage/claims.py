@@ -12,12 +12,13 @@ import time
 
 from elastic_gpt.storage.store import Store
 
-# A ticket that stays for this long was left by a contender that died. A write on a hung link ends
-# well before.
+# A ticket that stays for this long was left by a contender that died, or that is frozen. A write on
+# a hung link ends well before.
 ABANDONED_S = 90.0
 
 
-def create_with_tickets(store: Store, path: str, data: bytes) -> None:
+def create_with_tickets(store: Store, path: str, data: bytes) -> list[str]:
+    """Returns the abandoned tickets, if those are all that is in the way."""
     folder, _, name = path.rpartition("/")
     prefix = f".{name}.ticket-"
     own = prefix + hashlib.sha256(data).hexdigest()[:16]  # the same when a failure is retried
@@ -28,13 +29,14 @@ def create_with_tickets(store: Store, path: str, data: bytes) -> None:
         try:
             names = store.names(folder, "")
             if name in names:
-                return
+                return []
             now = time.monotonic()
             rivals = (other for other in names if other.startswith(prefix) and other != own)
             first_seen = {rival: first_seen.get(rival, now) for rival in rivals}
-            if all(now - seen > ABANDONED_S for seen in first_seen.values()):
+            if not first_seen:
                 store.write(path, [data], durable=True)
-                return
+            if all(now - seen > ABANDONED_S for seen in first_seen.values()):
+                return list(first_seen)
         finally:
             with contextlib.suppress(Exception):  # a ticket that stays only delays the others
                 store.delete(f"{folder}/{own}")

@@ -54,6 +54,7 @@ class Disk(Store):
 
     def create(self, path: str, data: bytes) -> None:
         """By a hard link, so that a crash or a full disk leaves no empty file under that name."""
+        is_new = not os.path.isdir(parent(path))
         _make_folder_for(path)
         opener = partial(os.open, mode=0o600 if path.endswith(PRIVATE_SUFFIX) else 0o666)
         unfinished = Path(unfinished_name(path, secrets.token_hex(4)))
@@ -68,6 +69,9 @@ class Disk(Store):
                         _write_through(file, [data])
         finally:
             unfinished.unlink(missing_ok=True)
+            if is_new:
+                with contextlib.suppress(OSError):  # unless it has stayed empty
+                    os.rmdir(parent(path))
 
     def append(self, path: str, data: bytes) -> None:
         _make_folder_for(path)

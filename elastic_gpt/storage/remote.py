@@ -58,13 +58,13 @@ class Remote(Store):
         data = b"".join(pieces)
         self._call(lambda: self._fs.pipe_file(path, data), lambda: len(data))
 
-    def create(self, path: str, data: bytes) -> None:
+    def create(self, path: str, data: bytes) -> list[str] | None:
         if self._has_conditional_writes is None:
             self._has_conditional_writes = self._try_conditional_writes(parent(path))
-        if self._has_conditional_writes:
-            self._write_if_absent(path, data)
-        else:
-            create_with_tickets(self, path, data)
+        if not self._has_conditional_writes:
+            return create_with_tickets(self, path, data)
+        self._write_if_absent(path, data)
+        return None
 
     def delete(self, path: str) -> None:
         self._fs.invalidate_cache()

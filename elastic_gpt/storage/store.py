@@ -37,8 +37,11 @@ class Store(ABC):
     def write(self, path: str, pieces: Sequence[Buffer], durable: bool) -> None: ...
 
     @abstractmethod
-    def create(self, path: str, data: bytes) -> None:
-        """Write a file unless it exists. Of several callers at once, only one may write."""
+    def create(self, path: str, data: bytes) -> list[str] | None:
+        """Write a file unless it exists. Of several callers at once, only one may write.
+
+        Returns the names of any files that another caller has left in the way.
+        """
 
     @abstractmethod
     def delete(self, path: str) -> None:

@@ -1,8 +1,7 @@
 """Bringing replicas up to date from a peer: a newcomer, or a survivor that is a step behind."""
 
 import itertools
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -15,12 +14,19 @@ from elastic_gpt.training.state import State
 PIECE_BYTES = 4 * 2**20
 
 
-def catch_up(state: State, world: World, timer: StallTimer, donor: int, behind: list[int]) -> None:
+def catch_up(
+    state: State,
+    world: World,
+    timer: StallTimer,
+    donor: int,
+    behind: list[int],
+    on_arrival: Callable[[], None] = lambda: None,
+) -> None:
     """Every rank calls this. The ranks that are `behind` get the tensors of the donor's replica.
 
     The tensors go down a chain, a piece at a time, so that they cross each link once however many
     workers need them. A worker that has a state keeps it until the new one has arrived whole: the
-    donor may die on the way.
+    donor may die on the way. `on_arrival` is part of the change, which no rescue can see half made.
     """
     own = {"progress": state.progress.to_json(), "label": state.label}
     theirs = world.broadcast_json(own, donor)
@@ -31,24 +37,7 @@ def catch_up(state: State, world: World, timer: StallTimer, donor: int, behind: 
     with state.changing(Progress.from_json(theirs["progress"]), theirs["label"]):
         for target, received in staged:
             target.copy_(received)
-
-
-def heal(state: State, world: World, timer: StallTimer) -> list[int]:
-    """Every rank calls this. Replicas whose bits differ from the majority's are given its bits.
-
-    Returns their ranks.
-    """
-    if world.replicas.size == 1:
-        return []
-    own, count = world.all_gather_json(state.checksum()), world.shards
-    checksums = [tuple(own[rank - rank % count :][:count]) for rank in range(world.size)]
-    ((usual, _),) = Counter(checksums).most_common(1)  # of equally common ones, the leader's
-    if strays := [rank for rank, checksum in enumerate(checksums) if checksum != usual]:
-        if world.rank in strays:
-            with state.changing(state.progress, f"{state.label} on replica {world.replicas.rank}"):
-                pass
-        catch_up(state, world, timer, checksums.index(usual), strays)
-    return strays
+        on_arrival()
 
 
 def _relay(

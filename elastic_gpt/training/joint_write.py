@@ -58,6 +58,7 @@ def write_snapshot(
     If the state is sharded, its first holder calls this, and the others call `help_to_write` with
     the same new `channel`. Any thread may do so.
     """
+    weights, optimizer = _finite(weights), _finite(optimizer)
     if layout.shards is None:
         check()
         to.snapshots.write(name, progress.to_json(), weights, optimizer, check)
@@ -79,6 +80,14 @@ def help_to_write(
 ) -> None:
     with contextlib.suppress(Error):  # the first worker gets it too, and reports it
         write_snapshot(layout, channel, to, SnapshotName(0, 0, 0), progress, weights, optimizer)
+
+
+def _finite(tensors: Tensors) -> Tensors:
+    """A lone worker has nobody to compare its state with, but this much it can tell."""
+    for name, array in tensors:
+        if array.size and not (np.isfinite(array.min()) and np.isfinite(array.max())):
+            raise Error(f"its {name} is not finite")
+        yield name, array
 
 
 class JointWrite:

@@ -1,38 +1,54 @@
-"""Where the state comes from when no worker has it: a snapshot, --init-from, or the seed.
+"""Where the state comes from when no worker has it: a snapshot, --init-from, or the seed."""
 
-A job reads a snapshot once. One replica does that, and sends it on to the others. If the state is
-sharded, the replica's workers read a part each at a time, and pass each other their rows.
-"""
-
+import contextlib
 import dataclasses
-from collections.abc import Iterator
+import itertools
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from elastic_gpt.config import Config, ModelConfig
 from elastic_gpt.data.dataset import Dataset
+from elastic_gpt.distributed.messages import GroupLost
 from elastic_gpt.distributed.world import World
 from elastic_gpt.errors import Error, StorageError, UserError, warn
 from elastic_gpt.model.gpt import initial_weights
 from elastic_gpt.model.pretrained import Pretrained, load_pretrained
 from elastic_gpt.run.folder import Run
 from elastic_gpt.run.snapshots import (
-    TENSOR_KINDS,
     Damaged,
-    Snapshot,
     SnapshotName,
     Snapshots,
-    TensorKind,
 )
 from elastic_gpt.storage import redact
-from elastic_gpt.training.optimizer import Named
+from elastic_gpt.training.loading import load_snapshot, load_weights
 from elastic_gpt.training.schedule import Plan, Progress
 from elastic_gpt.training.state import State
 
 MAX_READERS = 3  # a snapshot is damaged only if it is so for each of them; one mount may lag
+
+
+class Candidate(NamedTuple):
+    name: SnapshotName
+    is_local: bool
+    nodes: list[str]  # that can see it
+
+
+class Held(NamedTuple):
+    """The best state that a group has in memory."""
+
+    generation: int
+    step: int
+    ranks: list[int]  # that hold any state
+
+
+class Arrive(Protocol):
+    """Called on each worker that takes a state, before that state counts. Returns its progress."""
+
+    def __call__(self, progress: Progress, source: Candidate | None) -> Progress: ...
 
 
 @dataclass
@@ -80,56 +96,98 @@ def restore(
     dataset: Dataset,
     nodes: list[str],
     local: Snapshots,
-    step_in_memory: int | None = None,
+    held: Held | None = None,
+    arrive: Arrive = lambda progress, source: progress,
 ) -> Restored:
-    """Every rank calls this. `nodes` has each rank's node, and `local` is this node's own disk.
+    """Every rank calls this. `nodes` has each rank's node, and `local` is this node's own disk."""
+    candidates, keeps_memory = _candidates(world, run, nodes, local, held)
+    holders = held.ranks if held else ()
+    restored = load_first(state, world, nodes, candidates, (run.snapshots, local), holders, arrive)
+    if restored.snapshot or keeps_memory:
+        return dataclasses.replace(restored, kept_memory=not restored.snapshot)
+    if world.run_on_leader(lambda: _has_ever_saved(run, restored.damaged)):
+        abandoned = world.run_on_leader(lambda: run.resumable() != run.snapshots.names())
+        raise Error(
+            f"none of the snapshots of {run} can be loaded, and starting again would discard the "
+            "training so far; restore one from a copy, or choose another --out"
+            + ". Some would undo a rollback: `elastic-gpt snapshots RUN --rollback STEP` takes one"
+            * abandoned
+        )
+    _start_afresh(state, world, run, dataset, arrive)
+    return restored
 
-    `step_in_memory` is that of a state that a worker still holds, and that no snapshot may undo.
+
+def load_first(
+    state: State,
+    world: World,
+    nodes: list[str],
+    candidates: list[Candidate],
+    sources: tuple[Snapshots, Snapshots],
+    holders: Collection[int],
+    arrive: Arrive,
+) -> Restored:
+    """The first that loads, from the run or from a node's own disk. Every rank calls this.
+
+    `holders` are the ranks that have a state to lose. If there are any, only one replica loads.
     """
     restored = Restored()
-    for name, is_local, holders in _candidates(world, run, nodes, local):
-        if step_in_memory is not None and step_in_memory >= name.step:
-            break
-        source, problems = local if is_local else run.snapshots, []
-        for readers in _teams(world, nodes, holders)[:MAX_READERS]:
+    for candidate in candidates:
+        name, source, problems = candidate.name, sources[candidate.is_local], []
+        teams = sorted(_teams(world, nodes, candidate.nodes), key=lambda team: team[0] in holders)
+        for readers in teams[:MAX_READERS]:
+            is_at_stake = False
             try:
-                if load_snapshot(state, world, readers, source, name):
-                    return dataclasses.replace(restored, snapshot=name, is_local=is_local)
+                if readers[0] in holders:
+                    is_at_stake = world.run_on(readers[0], partial(_is_whole, source, name))
+                settle = partial(arrive, source=candidate)
+                if load_snapshot(state, world, readers, source, name, settle, not holders):
+                    return dataclasses.replace(restored, snapshot=name, is_local=candidate.is_local)
             except (Damaged, StorageError) as error:
-                step_in_memory = None  # the attempt has overwritten it
+                if is_at_stake:  # who holds what has to be found out again
+                    raise GroupLost(f"snapshot {name} failed as it was loaded: {error}") from None
                 problems.append(error)
         damage = [problem for problem in problems if isinstance(problem, Damaged)]
-        if problems and not damage and not is_local:
+        if problems and not damage and not candidate.is_local:
             raise problems[0]
         restored.damaged += [name] * bool(damage)
         if world.rank == 0:
             why = next(iter(damage or problems), "it was never committed")
             warn(f"passing over snapshot {name}: {why}")
-    if step_in_memory is not None:
-        return dataclasses.replace(restored, kept_memory=True)
-    if world.run_on_leader(lambda: _has_ever_saved(run, restored.damaged)):
-        raise Error(
-            f"none of the snapshots of {run} can be loaded, and starting again would discard the "
-            "training so far; restore one from a copy, or choose another --out"
-        )
-    _start_afresh(state, world, run, dataset)
     return restored
 
 
+def _is_whole(source: Snapshots, name: SnapshotName) -> bool:
+    if snapshot := source.open(name):
+        snapshot.verify()
+    return snapshot is not None
+
+
 def _candidates(
-    world: World, run: Run, nodes: list[str], local: Snapshots
-) -> list[tuple[SnapshotName, bool, list[str]]]:
-    """Newest first, each with whether it is local and the nodes that can see it."""
-    own: list[list[str]] = [[], []]
-    if world.rank == nodes.index(nodes[world.rank]):
-        own = [[str(name) for name in source.names()] for source in (run.snapshots, local)]
+    world: World, run: Run, nodes: list[str], local: Snapshots, held: Held | None
+) -> tuple[list[Candidate], bool]:
+    """Those that are better than what is held, best first; and whether that is any good."""
+
+    def listings() -> list[list[str]]:
+        own = []
+        with contextlib.suppress(StorageError):  # the disk of one node must not stop the others
+            own = local.names()
+        return [[*map(str, names)] for names in (run.snapshots.names(), own)]
+
     seen: dict[tuple[SnapshotName, bool], list[str]] = {}
-    for rank, listings in enumerate(world.all_gather_json(own)):
-        for is_local, listing in enumerate(listings):
+    firsts = [nodes.index(node) for node in dict.fromkeys(nodes)]
+    for rank, both in zip(firsts, world.run_on_each(firsts, listings), strict=True):
+        for is_local, listing in enumerate(both):
             for name in filter(None, map(SnapshotName.parse, listing)):
                 seen.setdefault((name, bool(is_local)), []).append(nodes[rank])
-    order = sorted(seen, key=lambda k: (k[0].generation, k[0].step, not k[1], k[0]), reverse=True)
-    return [(name, is_local, seen[name, is_local]) for name, is_local in order]
+    stored = [Candidate(*key, seen[key]) for key in sorted(seen, reverse=True)]
+    # Of equals, memory is the cheapest, and a copy on a node's own disk has yet to be saved.
+    places = [(held.generation, held.step)] if held else []
+    stored.sort(key=lambda candidate: candidate.is_local)
+    places += [(candidate.name.generation, candidate.name.step) for candidate in stored]
+    order = world.run_on_leader(lambda: run.eras.best_first(places))
+    if not held:
+        return [stored[index] for index in order], False
+    return [stored[index - 1] for index in itertools.takewhile(bool, order)], 0 in order
 
 
 def _teams(world: World, nodes: list[str], holders: list[str]) -> list[list[int]]:
@@ -140,80 +198,12 @@ def _teams(world: World, nodes: list[str], holders: list[str]) -> list[list[int]
     return teams
 
 
-def load_snapshot(
-    state: State, world: World, readers: list[int], source: Snapshots, name: SnapshotName
-) -> bool:
-    """False if it was never committed. After an error, the state is empty.
-
-    The `readers` are ranks of one replica.
-    """
-    opened: list[Snapshot] = []
-
-    def read_progress() -> dict[str, Any] | None:
-        opened.extend(filter(None, [source.open(name)]))
-        return opened[0].progress if opened else None
-
-    def own_parts(kind: TensorKind) -> Iterator[Named]:
-        for part in opened[0].read_parts(
-            kind, slice(readers.index(world.rank), None, len(readers))
-        ):
-            yield {name: torch.from_numpy(array) for name, array in part.items()}
-
-    progress = world.run_on_each(readers, read_progress)
-    if not progress[0] or not all(progress):
-        return False
-    state.forget()
-    for kind in TENSOR_KINDS:
-        _spread(state, world, readers, kind, own_parts(kind))
-    with state.changing(Progress.from_json(progress[0]), str(name)):
-        return True
-
-
-def _spread(
-    state: State, world: World, readers: list[int], kind: TensorKind, source: Iterator[Named]
-) -> None:
-    """`source` runs on the readers alone, and gives each some of the full tensors."""
-    layout, unfilled, replica = state.layout, state.local(kind), readers[0] // world.shards
-    drawn: Named = {}
-
-    def draw() -> dict[str, Any]:
-        drawn.clear()
-        drawn.update(next(source, {}))
-        return {name: tensor.shape for name, tensor in drawn.items()}
-
-    while any(headers := world.run_on_each(readers, draw)):
-        targets, shapes, owners = [], [], []
-        for reader, header in zip(readers, headers, strict=True):
-            for name, shape in header.items():
-                if name not in unfilled or shape != list(layout.full_shape(name)):
-                    raise Damaged(f"{name} with shape {shape} is not part of this model")
-                targets.append(unfilled.pop(name))
-                shapes.append(shape)
-                owners.append(reader % world.shards)
-        if world.replicas.rank == replica:
-            pieces = layout.scatter([t.contiguous() for t in drawn.values()], shapes, owners)
-        else:
-            pieces = [torch.empty(target.shape) for target in targets]
-        for target, piece in zip(targets, pieces, strict=True):
-            target.copy_(world.replicas.broadcast(piece, replica))
-    if unfilled:
-        raise Damaged(f"{next(iter(unfilled))} is missing")
-
-
-def load_weights(state: State, world: World, source: Iterator[tuple[str, Tensor]]) -> None:
-    """Every rank calls this, and rank 0 runs `source`. The state is left without a label."""
-    state.forget()
-    _spread(state, world, [0], "weights", ({name: tensor} for name, tensor in source))
-    for moment in state.local("optimizer").values():
-        moment.zero_()
-
-
 def _has_ever_saved(run: Run, damaged: list[SnapshotName]) -> bool:
     beats = (beat for g in run.generations.newest_first() for beat in g.heartbeats())
     return bool({*damaged} & {*run.snapshots.names()}) or any("snapshot_step" in b for b in beats)
 
 
-def _start_afresh(state: State, world: World, run: Run, dataset: Dataset) -> None:
+def _start_afresh(state: State, world: World, run: Run, dataset: Dataset, arrive: Arrive) -> None:
     """Rank 0's weights go to all: other CPUs may draw other numbers, and a source may move on."""
     config = state.config
 
@@ -225,7 +215,7 @@ def _start_afresh(state: State, world: World, run: Run, dataset: Dataset) -> Non
 
     load_weights(state, world, first_weights())
     budget = config.budget or run.description.config.budget or state.progress.plans[0].budget
-    with state.changing(Progress((Plan(budget),)), "the first weights"):
+    with state.changing(arrive(Progress((Plan(budget),)), None), "the first weights"):
         pass
 
 

@@ -1,19 +1,23 @@
-"""When and how the state becomes a snapshot: in the background, or with the loop standing still."""
+"""How the state becomes a snapshot: in the background, or with the loop standing still."""
 
 import contextlib
+import dataclasses
 import threading
 import time
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 from elastic_gpt import deadlines
-from elastic_gpt.config import Interval
 from elastic_gpt.distributed.world import World
-from elastic_gpt.errors import StorageError, warn
+from elastic_gpt.errors import StorageError, StorageFull, warn
+from elastic_gpt.run import rules
+from elastic_gpt.run.folder import Run
 from elastic_gpt.run.generations import Replaced
-from elastic_gpt.run.lineage import Lineage
+from elastic_gpt.run.lineage import Lineage, Vanished
 from elastic_gpt.run.parts import Tensors
-from elastic_gpt.run.snapshots import TENSOR_KINDS, Pruned, SnapshotName, Snapshots
+from elastic_gpt.run.pruning import Pruner
+from elastic_gpt.run.retention import Retention, Saved
+from elastic_gpt.run.rules import Mark, Standing
+from elastic_gpt.run.snapshots import TENSOR_KINDS, Damaged, Pruned, Snapshot, SnapshotName
 from elastic_gpt.storage import first_line
 from elastic_gpt.training.joint_write import Destination, help_to_write, write_snapshot
 from elastic_gpt.training.optimizer import Named
@@ -24,11 +28,15 @@ RETRY_S = 5.0
 HANGING_S = 300.0  # without a part being written
 
 
-class Saved(NamedTuple):
-    """Where training stood at the newest snapshot."""
+@dataclasses.dataclass(frozen=True)
+class _Write:
+    """What a snapshot is of. The worker may be in another era by the time that it is committed."""
 
-    step: int = 0  # -1 if the state came from a node's own disk
-    seconds: float = 0.0
+    name: SnapshotName
+    era: int
+    progress: Progress
+    is_milestone: bool
+    is_rescue: bool
 
 
 class Saver:
@@ -41,18 +49,19 @@ class Saver:
     def __init__(
         self,
         state: State,
-        snapshots: Snapshots,
+        run: Run,
         lineage: Lineage,
         on_saved: Callable[[int, float], None] = lambda step, seconds: None,
         on_failed: Callable[[], None] = lambda: None,
+        on_fenced: Callable[[], None] = lambda: None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.saved, self.destination = Saved(), Destination(snapshots)
-        self.damaged: Collection[SnapshotName] = ()
-        self._state, self._config = state, state.config
-        self._snapshots, self._lineage = snapshots, lineage
-        self._on_saved, self._on_failed, self._clock = on_saved, on_failed, clock
-        self._every = Interval.parse(self._config.snapshot_every)
+        self.saved, self.destination = Saved(), Destination(run.snapshots)
+        self.damaged: set[SnapshotName] = set()
+        self._state, self._run, self._lineage = state, run, lineage
+        self._on_saved, self._on_failed, self._on_fenced = on_saved, on_failed, on_fenced
+        self._clock, self._retention = clock, Retention.of(state.config)
+        self._pruner = Pruner(run, self._retention, state.config.keep_snapshots)
         self._failed_at: float | None = None
         self._in_flight = threading.Lock()
         self._began_at = self._moved_at = clock()
@@ -73,11 +82,14 @@ class Saver:
             return False
         if self._failed_at is not None:
             return self._clock() - self._failed_at >= RETRY_S
-        if at_once or self.saved.step < 0 or self._is_milestone(step):
-            return True
-        if steps := self._every.steps:
-            return step // steps > self.saved.step // steps
-        return self._state.progress.seconds - self.saved.seconds >= (self._every.seconds or 0)
+        now = Saved(step, self._state.progress.seconds)
+        return at_once or self._retention.is_due(now, self.saved)
+
+    def can_afford_the_best(self) -> bool:
+        """Whether the state should be saved, now that its held-out loss is the best so far."""
+        took_s, rested_s = self._moved_at - self._began_at, self._clock() - self._moved_at
+        is_free = not self._in_flight.locked() and self._failed_at is None
+        return is_free and self._retention.can_afford_the_best(took_s, rested_s)
 
     def check_pace(self) -> None:
         """A snapshot that hangs counts as one that failed, so that another worker takes over."""
@@ -95,7 +107,7 @@ class Saver:
         if not self._in_flight.acquire(timeout=1.0 if world.rank else 0):
             return
         try:
-            arguments = (channel, self._state.progress, *self._stage())
+            arguments = (channel, self._plan(0, is_rescue=False), *self._stage())
             self._began_at = self._moved_at = self._clock()
             write = self._help if world.rank else self._write_staged
             threading.Thread(None, write, "snapshot", arguments, daemon=True).start()
@@ -110,26 +122,54 @@ class Saver:
         with self._in_flight:
             pass
 
-    def save_now(self, rank: int, invite: Callable[[], str] = str) -> None:
+    def save_now(self, rank: int, invite: Callable[[], str] = str) -> Saved:
         """With no copy of the state, which must not change, and with no group.
 
+        It also saves for a generation that has been overtaken, unless the run has got as far.
         `invite` calls the holders of any other shards, and returns the channel that they will use.
         """
         if not self._in_flight.locked():
             self._began_at = self._moved_at = self._clock()
         with self._in_flight:
-            if not self.is_saved and not self._was_saved_by_a_peer():
-                tensors = map(self._state.on_host, TENSOR_KINDS)
-                self._write(rank, invite(), self._state.progress, *tensors)
+            self._lineage.check_run()
+            if self.is_saved:
+                return self.saved
+            if snapshot := next(filter(self._is_whole, self._as_far()), None):
+                return Saved(snapshot.name.step, snapshot.progress["seconds"])
+            tensors = map(self._state.on_host, TENSOR_KINDS)
+            self._write(invite(), self._plan(rank, is_rescue=True), *tensors)
+            return self.saved
 
-    def _was_saved_by_a_peer(self) -> bool:
-        """As by a leader that died before it could say so."""
-        newest = next(self._snapshots.committed(), None)
-        if newest is None or newest.name in self.damaged:
-            return False
-        return newest.name.generation >= self._lineage.generation and (
-            newest.progress["position"] == self._state.progress.position
+    def further(self) -> SnapshotName | None:
+        """A snapshot that the group would do better to go on from, as an overtaken one leaves."""
+        names = (snapshot.name for snapshot in self._as_far(self._state.progress.step + 1))
+        worth = (n for n in names if rules.is_worth_loading(self._run.eras.mark(n), self._mark()))
+        return next(worth, None)
+
+    def _mark(self) -> Mark:
+        return Mark(self._lineage.era, self._state.progress.step)
+
+    def _as_far(self, step: int | None = None) -> Iterator[Snapshot]:
+        era, least = self._lineage.era, step or self._state.progress.step
+        names = (
+            n for n in self._run.snapshots.names() if n.step >= least and n not in self.damaged
         )
+        return self._run.snapshots.committed(
+            n for n in names if self._run.eras.of(n.generation) >= era
+        )
+
+    def _is_whole(self, snapshot: Snapshot) -> bool:
+        try:
+            snapshot.verify(self._note_motion)
+        except Damaged:
+            return False
+        return True
+
+    def _plan(self, rank: int, is_rescue: bool) -> _Write:
+        lineage, progress = self._lineage, self._state.progress
+        name = SnapshotName(lineage.generation, progress.step, rank)
+        is_milestone = self._retention.is_milestone(progress.step, self.saved)
+        return _Write(name, lineage.era, progress, is_milestone, is_rescue)
 
     def _stage(self) -> list[Tensors]:
         """Copy the state to host memory that is kept for the purpose: the loop's only stall."""
@@ -146,17 +186,18 @@ class Saver:
         pieces = iter(self._state.device.host_buffer(sum(sizes)).split(sizes))
         return {name: next(pieces).view(tensor.shape) for name, tensor in tensors.items()}
 
-    def _help(self, channel: str, progress: Progress, *tensors: Tensors) -> None:
+    def _help(self, channel: str, write: _Write, *tensors: Tensors) -> None:
         try:
-            help_to_write(self._state.layout, channel, self.destination, progress, *tensors)
+            help_to_write(self._state.layout, channel, self.destination, write.progress, *tensors)
         finally:
             self._in_flight.release()
 
-    def _write_staged(self, channel: str, progress: Progress, *tensors: Tensors) -> None:
+    def _write_staged(self, channel: str, write: _Write, *tensors: Tensors) -> None:
         try:
-            self._write(0, channel, progress, *tensors)
-        except (Replaced, Pruned):
-            pass  # a later generation has the run, or a newer snapshot
+            self._write(channel, write, *tensors)
+        except (Replaced, Vanished, Pruned):
+            self._failed_at = self._clock()
+            self._on_fenced()
         except Exception as error:
             self._fail(error)
         finally:
@@ -167,50 +208,56 @@ class Saver:
         self._on_failed()
         warn(f"snapshot failed, training goes on and will try again: {first_line(error)}")
 
-    def _write(
-        self, rank: int, channel: str, progress: Progress, weights: Tensors, optimizer: Tensors
-    ) -> None:
-        began, check = self._clock(), self._lineage.check_is_latest
-        is_milestone = self._is_milestone(progress.step)
-        name = SnapshotName(self._lineage.generation, progress.step, rank)
+    def _write(self, channel: str, write: _Write, weights: Tensors, optimizer: Tensors) -> None:
+        began, name, progress = self._clock(), write.name, write.progress
+        snapshots, reason = self._run.snapshots, f"--keep-every {self._retention.keep_every}"
+
+        checks = 0  # one comes before the first byte, and one before the manifest
+
+        def check() -> None:
+            nonlocal checks
+            self._lineage.check(name.generation, write.era, may_be_overtaken=write.is_rescue)
+            if write.is_milestone and checks:
+                snapshots.promise_pin(name, reason)
+            checks += 1
+
         try:
             weights, optimizer = map(self._timed, (weights, self._projecting(optimizer, began)))
             layout, to = self._state.layout, self.destination
             write_snapshot(layout, channel, to, name, progress, weights, optimizer, check)
-        except (StorageError, Replaced):
-            with contextlib.suppress(StorageError):
-                self._snapshots.discard(name)  # on a full disk, the next try needs the room
+        except (StorageError, Replaced, Vanished) as error:
+            is_full = isinstance(error, StorageFull)
+            if is_full or checks == 1:  # or else the manifest may have arrived all the same
+                self._clear_away(name, is_full)
             raise
-        self.learn(Saved(progress.step, progress.seconds))
-        self._failed_at = None
-        self._on_saved(progress.step, self._clock() - began)
         self._warn_if_slow(self._clock() - began, "takes")
+        if not ((snapshot := next(snapshots.committed([name]), None)) and self._is_whole(snapshot)):
+            self._clear_away(name)
+            raise StorageError(f"snapshot {name} does not read back as it was written")
+        self._failed_at = None
+        if write.era != self._lineage.era:
+            return
+        self.learn(Saved(progress.step, progress.seconds))
+        self._on_saved(progress.step, self._clock() - began)
         try:
-            if is_milestone:
-                self._snapshots.pin(name, f"--keep-every {self._config.keep_every}")
-            self._prune(name, progress)
+            if self._lineage.standing(name.generation, write.era) is Standing.LATEST:
+                self._pruner.prune(snapshot, self.damaged)
         except StorageError as error:
             warn(f"old snapshots stay for now: {error}")
 
-    def _is_milestone(self, step: int) -> bool:
-        """The first snapshot at or after a multiple of --keep-every is one."""
-        every = self._config.keep_every
-        return every > 0 and step // every > max(0, self.saved.step) // every
+    def _clear_away(self, name: SnapshotName, needs_room: bool = False) -> None:
+        """On a full disk, the next try needs the room."""
+        with contextlib.suppress(StorageError):
+            self._run.snapshots.discard(name)
+            if needs_room:
+                self._pruner.make_room(self.damaged)
 
-    def _prune(self, own: SnapshotName, progress: Progress) -> None:
-        if progress.blow_up:
-            before = progress.blow_up["after_step"]
-            good = (s.name for s in self._snapshots.committed() if s.name not in self.damaged)
-            last = next((name for name in good if name.step <= before), None)
-            if last and self._snapshots.pin_reason(last) is None:
-                self._snapshots.pin(last, "the last before a blow-up")
-        elif progress.unwell_since:  # it is too early to say whether this is one
-            return
-        self._snapshots.prune(own, self._config.keep_snapshots, self.damaged)
+    def _note_motion(self) -> None:
+        self._moved_at = self._clock()
 
     def _timed(self, tensors: Tensors) -> Tensors:
         for tensor in tensors:
-            self._moved_at = self._clock()
+            self._note_motion()
             yield tensor
 
     def _projecting(self, optimizer: Tensors, began: float) -> Tensors:

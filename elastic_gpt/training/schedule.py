@@ -41,6 +41,7 @@ class Progress:
     norm_count: int = 0
     norm_mean: float = 0.0
     norm_deviation: float = 0.0
+    best_held_out: dict[str, Any] | None = None  # its `step`, its `loss` and the `tokens` behind it
     mixture: list[dict[str, Any]] | None = None  # every set of weights, unless it had one data set
 
     @classmethod

@@ -5,6 +5,7 @@ uses no function whose last bit could differ between machines.
 """
 
 import dataclasses
+import math
 
 from elastic_gpt.training.schedule import Progress
 
@@ -32,7 +33,17 @@ def after_step(progress: Progress, loss: float, norm: float) -> Progress:
 
 def forget_losses(progress: Progress) -> Progress:
     """For when the data changes, and with it what a normal loss is."""
-    return dataclasses.replace(progress, loss=None, best_loss=None, unwell_since=None, blow_up=None)
+    names = ("loss", "best_loss", "unwell_since", "blow_up", "best_held_out")
+    return dataclasses.replace(progress, **dict.fromkeys(names))  # type: ignore[arg-type]
+
+
+def after_evaluation(progress: Progress, loss: float, tokens: int) -> Progress:
+    """A loss over another number of tokens says nothing of this one."""
+    best = progress.best_held_out
+    if not math.isfinite(loss) or (best and best["tokens"] == tokens and best["loss"] <= loss):
+        return progress
+    best = {"step": progress.step, "loss": loss, "tokens": tokens}
+    return dataclasses.replace(progress, best_held_out=best)
 
 
 def _with_norm(progress: Progress, norm: float) -> Progress:

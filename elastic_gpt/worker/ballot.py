@@ -3,7 +3,7 @@
 from elastic_gpt.distributed.membership import Membership
 from elastic_gpt.distributed.peers import Peers
 from elastic_gpt.distributed.watchdog import Signals
-from elastic_gpt.training.saver import Saved
+from elastic_gpt.run.retention import Saved
 from elastic_gpt.training.step import Votes
 from elastic_gpt.worker.local_copy import LocalCopy
 from elastic_gpt.worker.recorder import Term
@@ -18,11 +18,13 @@ class Ballot:
     ) -> None:
         self._replica, self._term = replica, term
         self._membership, self._peers, self._signals = membership, peers, signals
-        self._saved_at_start: Saved | None = None if peers.me.local_rank else replica.saver.saved
+        self._saved = replica.saver.saved
 
     def cast(self) -> Votes:
         replica, term, recorder = self._replica, self._term, self._replica.recorder
         self._peers.update(storage_trouble=recorder.health.is_troubled(SLOW_STORAGE_S))
+        if any(other.exit_reason for other in self._peers.view.peers.values()):
+            self._peers.update(progress=replica.progress)  # it waits to hear that we are as far
         signalled, saved = self._signals.first is not None, replica.saver.saved
         own = Votes(regroup=signalled, saved_step=saved.step, saved_seconds=saved.seconds)
         if term.rank > 0:
@@ -46,9 +48,11 @@ class Ballot:
         replica.saver.learn(Saved(int(votes.saved_step), votes.saved_seconds))
         if self._term.rank > 0:
             replica.events.forget_written(int(votes.logged_step))
-        if self._saved_at_start not in (None, replica.saver.saved):
-            self._saved_at_start = None
-            replica.metrics.news = replica.metrics.news | {
-                "snapshot_step": replica.saver.saved.step
-            }
-            LocalCopy(replica.run_id).delete()
+        if self._saved != (saved := replica.saver.saved):
+            self._saved = saved
+            replica.metrics.news = replica.metrics.news | {"snapshot_step": saved.step}
+            if self._peers.me.local_rank == 0:
+                LocalCopy(replica.lineage.run_id).delete_up_to(saved.step)
+
+    def wants_the_best_saved(self) -> bool:
+        return self._term.generation is not None and self._replica.saver.can_afford_the_best()

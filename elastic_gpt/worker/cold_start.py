@@ -3,21 +3,21 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
-from elastic_gpt.data.dataset import Dataset
 from elastic_gpt.data.mixture import single_source_history
 from elastic_gpt.distributed.messages import Exit, ExitReason
 from elastic_gpt.distributed.world import World
-from elastic_gpt.errors import Error, StorageError, UserError, warn
+from elastic_gpt.errors import Error, StorageError, warn
 from elastic_gpt.run import recipe, takeover
-from elastic_gpt.run.folder import HELD_OUT_CHARACTERS, Run
+from elastic_gpt.run.folder import Run
 from elastic_gpt.run.generations import Generation, Record, Replaced
-from elastic_gpt.tokenizer import Tokenizer
+from elastic_gpt.run.held_out import held_out_text
+from elastic_gpt.run.retention import Saved
 from elastic_gpt.training import stability
 from elastic_gpt.training.metrics import OF_ONE_GROUP
-from elastic_gpt.training.restore import Restored, restore
-from elastic_gpt.training.saver import Saved
+from elastic_gpt.training.restore import Candidate, Held, Restored, restore
 from elastic_gpt.training.schedule import Progress
 from elastic_gpt.worker.exits import restart_job
 from elastic_gpt.worker.local_copy import LocalCopy
@@ -25,46 +25,59 @@ from elastic_gpt.worker.preflight import Task, check_same_storage
 from elastic_gpt.worker.recorder import Term
 from elastic_gpt.worker.replica import Replica
 
-_HELD_OUT_BLOCK = 2**16
-
 
 def cold_start(
-    replica: Replica, world: World, term: Term, in_memory: tuple[int, int] | None, sees_all: bool
-) -> tuple[Generation, Restored]:
-    """Every rank calls this. `in_memory` is the era and step of a state that was fenced, and
-    `sees_all` says that the job has no node outside this group."""
+    replica: Replica, world: World, term: Term, held: Held | None, is_donor: bool, sees_all: bool
+) -> Restored:
+    """Every rank calls this. Afterwards at least one replica has the state to go on from.
+
+    `held` is a state that was fenced, and `is_donor` says that this worker has it. `sees_all` says
+    that the job has no node outside this group.
+    """
     task, state, record = replica.task, replica.state, term.record
-    members, was_fenced = record["members"], in_memory is not None
-    run = task.patient_run
+    members, run = record["members"], task.patient_run
 
     def pause(seconds: float) -> None:
         time.sleep(seconds)
         world.check()
 
-    number, replica.run_id, replica.era = world.run_on_leader(
-        lambda: take_over(task, record, pause, was_fenced, not term.group.idle, sees_all)
+    def begin_to_beat(generation: Generation) -> None:
+        """Or a second job would take a long load for a death."""
+        term.generation, term.is_loading = generation, True
+        replica.recorder.begin(term)
+
+    check_run, can_train = replica.lineage.check_run, not term.group.idle
+    number, run_id, record["era"] = world.run_on_leader(
+        lambda: take_over(
+            task, record, pause, held is not None, can_train, sees_all, check_run, begin_to_beat
+        )
     )
-    step_in_memory = in_memory[1] if in_memory and in_memory[0] == replica.era else None
     check_same_storage(run, number, record["group"], members[0])
+    term.generation = task.run.generations[number]
+    adopt = partial(replica.lineage.adopt, run_id, record["era"], number)
     with _recording_failure(run.generations[number], world.rank):
         world.run_on_leader(
             lambda: takeover.check_for_progress(run, run.generations[number], task.job)
         )
-        local = LocalCopy(replica.run_id).snapshots
-        restored = restore(state, world, run, task.data.first, members, local, step_in_memory)
-    replica.lineage.learn(number)
-    replica.saver.damaged = restored.damaged
+        local, arrive = LocalCopy(run_id).snapshots, partial(settle_in, replica, adopt)
+        restored = restore(state, world, run, task.data.first, members, local, held, arrive)
     if not restored.kept_memory:
-        progress = replica.schedule.with_budget(state.progress, task.config.budget)
-        progress = _with_mixture(progress, task)
-        with state.changing(progress, state.label):
-            replica.saver.saved = Saved(
-                -1 if restored.is_local else progress.step, progress.seconds
-            )
-        is_spent = replica.schedule.spent(progress) >= 1
-        replica.metrics.evaluated_step = -1 if is_spent else progress.step
         replica.metrics.news = world.run_on_leader(lambda: _news(run, number, restored))
-    return task.run.generations[number], restored
+    elif is_donor:
+        adopt()
+    return restored
+
+
+def settle_in(
+    replica: Replica, adopt: Callable[[], None], progress: Progress, source: Candidate | None
+) -> Progress:
+    """For a state that comes from storage. Returns its progress under this job's options."""
+    adopt()
+    task, is_local = replica.task, source is not None and source.is_local
+    progress = _with_mixture(replica.schedule.with_budget(progress, task.config.budget), task)
+    replica.saver.saved = Saved(-1 if is_local else progress.step, progress.seconds)
+    replica.metrics.evaluated_step = -1 if replica.schedule.spent(progress) >= 1 else progress.step
+    return progress
 
 
 def take_over(
@@ -74,41 +87,42 @@ def take_over(
     was_fenced: bool = False,
     can_train: bool = True,
     sees_all: bool = True,
+    check_run: Callable[[], None] = lambda: None,
+    on_claim: Callable[[Generation], None] = lambda generation: None,
 ) -> tuple[int, str, int]:
     """Claim the next generation, and create the run if need be.
 
     Returns that generation, the run's id and the era.
     """
     run, job, launch = task.patient_run, task.job, record["launch"]
-    latest = run.generations[run.generations.latest_number()]
-    start, had_ended = latest.start(), latest.end() is not None
+    check_run()
+    latest, start = run.generations.last_claim(run.generations.latest_number())
+    had_ended = latest.end() is not None
     if was_fenced and start.get("job") == job and start.get("launch") != launch and not had_ended:
         raise Exit(restart_job("the job has gone on without this node"))
     number = takeover.wait_for_turn(
         run, job, launch, pause, can_train=can_train, may_be_cut_off=not sees_all
     )
-    previous = run.generations[number - 1]
-    start, end = previous.start(), previous.end() or {}
+    previous, start = run.generations.last_claim(number - 1)
+    end = previous.end() or {}
     is_over = start.get("job") == job and end.get("outcome") in ("finished", "stopped")
     if is_over and (was_fenced or not had_ended):
-        raise Exit(ExitReason(end["outcome"], end["cause"], job_wide=True))
+        raise Exit(ExitReason(end["outcome"], end["cause"], job_wide=True, is_settled=True))
 
-    goes_on = start.get("job") == job and start.get("facts") == task.facts
-    record["era"] = start.get("era", number) if goes_on else number
     record |= {"changes": _changes(task, record), "cause": _who_joined(start, record)}
+    check_run()
     try:
         generation = takeover.begin(run, number, record)
-    except UserError:
-        if run.generations[number].start().get("job") == job:
-            raise Replaced(f"other nodes of this job have claimed generation {number}") from None
+    except takeover.Taken as taken:
+        if taken.job == job:
+            raise Replaced("other nodes of this job have claimed the next generation") from None
         raise
+    on_claim(task.run.generations[generation.number])
     if run.read_description() is None:
-        run.create(
-            task.description, task.data.first.tokenizer_json, _held_out_text(task.data.first)
-        )
+        run.create(task.description, task.data.first.tokenizer_json, held_out_text(task.data.first))
     task.data.describe(run, task.config)  # another job may have created it meanwhile
     for source in task.data.sources if task.data.is_mixture else ():
-        run.add_held_out(source.dataset.fingerprint, _held_out_text(source.dataset))
+        run.add_held_out(source.dataset.fingerprint, held_out_text(source.dataset))
     for change in record["changes"]:
         warn(recipe.describe(change))
     return generation.number, run.description.run_id, record["era"]
@@ -173,24 +187,3 @@ def _news(run: Run, number: int, restored: Restored) -> Record:
     if restored.snapshot and not restored.is_local:
         news["snapshot_step"] = step
     return news
-
-
-def _held_out_text(dataset: Dataset) -> Iterator[str]:
-    """The first held-out documents, so that the run can be evaluated without its data set."""
-    tokenizer = Tokenizer.from_json(dataset.tokenizer_json)
-    room = HELD_OUT_CHARACTERS
-    document: list[int] = []
-    for start in range(0, len(dataset.valid), _HELD_OUT_BLOCK):
-        count = min(_HELD_OUT_BLOCK, len(dataset.valid) - start)
-        for token in dataset.valid.read(start, count).tolist():
-            # A character is four tokens at most, which bounds what one vast document costs.
-            if token != tokenizer.end_of_text and len(document) <= 4 * room:
-                document.append(token)
-                continue
-            if text := tokenizer.decode(document)[:room]:
-                yield text
-            room, document = room - len(text), []
-            if not room:
-                return
-    if document:  # imported token files need not end with an end of text
-        yield tokenizer.decode(document)[:room]

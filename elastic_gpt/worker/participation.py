@@ -1,6 +1,6 @@
 """One worker's part in one group, from the moment that it is connected."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,18 +9,24 @@ from elastic_gpt.distributed.agents import Agent
 from elastic_gpt.distributed.membership import Membership
 from elastic_gpt.distributed.messages import ExitReason, Group
 from elastic_gpt.distributed.peers import Peers
-from elastic_gpt.distributed.stall_timer import StallTimer
+from elastic_gpt.distributed.stall_timer import PATIENCE_S, StallTimer
 from elastic_gpt.distributed.watchdog import Signals
 from elastic_gpt.distributed.world import World
+from elastic_gpt.errors import Error, StorageError, warn
+from elastic_gpt.run.generations import Replaced
+from elastic_gpt.training import stability
 from elastic_gpt.training.batches import Window
 from elastic_gpt.training.evaluation import Evaluator
 from elastic_gpt.training.loop import Loop
 from elastic_gpt.training.pace import Join, Pace
+from elastic_gpt.training.referee import Disputed, Referee
 from elastic_gpt.training.step import Stepper, StepSettings, Votes
 from elastic_gpt.worker.ballot import Ballot
 from elastic_gpt.worker.exits import restart_job
 from elastic_gpt.worker.group_start import start_group
 from elastic_gpt.worker.replica import Replica
+
+MAX_DISPUTES = 3  # that go back to one snapshot
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,13 @@ class Participation:
         replica, world = self.replica, self.world
         settings, join = start_group(replica, self.group, world, self.peers, self.timer, agent)
         self.membership.begin_training()
-        if reason := self._reason_to_exit(self._train(settings, join)):
+        try:
+            reason = self._reason_to_exit(self._train(settings, join))
+        except Disputed:
+            self.peers.update(progress=None)
+            self.timer.note("going back to the last snapshot", PATIENCE_S)
+            reason = world.run_on_leader(self._record_dispute)
+        if reason:
             self.signals.is_handled = True
         self.membership.end_group_in_order()
         return reason
@@ -60,9 +72,9 @@ class Participation:
             evaluate = partial(self._evaluate, evaluator, mixture)
             nodes = [member.node for member in self.group.members]
             pace = Pace(shares, nodes, state.config, metrics, join)
-            loop = Loop(
-                state, world, nodes, stepper, evaluate, replica.saver, metrics, pace, ballot, timer
-            )
+            replica.referee = referee = Referee(state, world, timer, settings.has_mixed_hardware)
+            parts = (stepper, evaluate, replica.saver, referee, metrics, pace, ballot, timer)
+            loop = Loop(state, world, nodes, *parts)
             try:
                 return loop.idle() if self.group.idle and not loop.budget_is_spent() else loop.run()
             finally:
@@ -81,7 +93,31 @@ class Participation:
         epochs = mixture.epochs(replica.state.progress.position)
         data = replica.task.data
         each = {data.label(s): {"loss": loss, "epochs": epochs[s.name]} for s, loss in losses}
+        if mean is not None:
+            state = replica.state
+            after = stability.after_evaluation(state.progress, mean, state.config.eval_tokens)
+            with state.changing(after, state.label):
+                pass
         replica.metrics.evaluation(mean, sample, each if data.is_mixture else {})
+
+    def _record_dispute(self) -> None:
+        """The next group finds no state, and so loads the newest snapshot."""
+        replica, step = self.replica, self.replica.state.progress.step
+        cause = (
+            f"at step {step} the replicas on {' and '.join(self.group.nodes)} differed with no "
+            "majority; suspect their hardware"
+        )
+        replica.saver.wait()
+        replica.disputes[replica.saver.saved.step] += 1
+        if replica.disputes[replica.saver.saved.step] >= MAX_DISPUTES:
+            raise Error(f"{cause}. That happened {MAX_DISPUTES} times since the last snapshot")
+        warn(f"{cause}. The run goes back to its last snapshot, and pins it")
+        run = replica.task.patient_run
+        with suppress(StorageError, Replaced):
+            replica.lineage.check_run()
+            if newest := next(run.snapshots.committed(run.resumable()), None):
+                run.snapshots.pin(newest.name, "the last before the replicas differed")
+            replica.recorder.end(ExitReason("interrupted", cause), step)
 
     def _reason_to_exit(self, votes: Votes) -> ExitReason | None:
         state = self.replica.state

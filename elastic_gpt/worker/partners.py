@@ -7,25 +7,25 @@ import secrets
 from collections.abc import Mapping
 from functools import partial
 
-from elastic_gpt.distributed.messages import Phase, Status
+from elastic_gpt.distributed.messages import Group, Phase, Status
 from elastic_gpt.distributed.peers import Peers
 from elastic_gpt.distributed.rules import View
 from elastic_gpt.run.snapshots import TENSOR_KINDS
 from elastic_gpt.storage.threads import in_background
 from elastic_gpt.training.joint_write import Destination, help_to_write
 from elastic_gpt.training.state import State
-from elastic_gpt.worker.recorder import Term
 
 
 class Partners:
     """A worker that holds the whole state is the first, and has no others."""
 
-    def __init__(self, state: State, term: Term, peers: Peers) -> None:
+    def __init__(self, state: State, group: Group, peers: Peers) -> None:
         self._state, self._peers = state, peers
         count = state.layout.shards.size if state.layout.shards else 1
-        first = term.rank - term.rank % count
-        self._workers = term.group.workers[first : first + count]
-        self.is_helper = term.rank != first
+        self.rank = group.workers.index(peers.me.worker)
+        first = self.rank - self.rank % count
+        self._workers = group.workers[first : first + count]
+        self.is_helper = self.rank != first
         self._answered: set[str] = set()
 
     def first(self, view: View) -> Status | None:
@@ -39,7 +39,7 @@ class Partners:
         def lacks(status: Status | None) -> bool:
             if status is None or status.phase is not Phase.LEAVING:
                 return status is None
-            return status.progress is None or status.progress[1] != self._state.progress.position
+            return status.progress is None or status.progress[1] != self._state.progress.step
 
         return any(lacks(view.find(worker)) for worker in self._workers[1:])
 

@@ -29,10 +29,10 @@ def test_the_protocol_is_raised_when_a_message_changes():
             "Contact": "worker address port",
             "Member": "worker node ticket",
             "Group": "id number members cause newcomers after_fault warm idle head_start_s",
-            "ExitReason": "outcome cause job_wide asks_restart exit_code traceback",
+            "ExitReason": "outcome cause job_wide asks_restart is_settled exit_code traceback",
             "Status": "contact node machine host node_rank node_size local_rank shard_port phase "
             "ticket hears group orderly complaint store stalled_at facts incumbent vetted progress "
-            "fenced witness storage_trouble exit_reason rescue invitations",
+            "fenced witness storage_trouble exit_reason rescue reading invitations",
         },
     )
 

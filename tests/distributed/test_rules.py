@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -71,8 +73,9 @@ def test_a_node_that_never_got_the_state_is_a_newcomer_again():
 
 def test_another_groups_end_is_the_jobs_only_once_it_is_saved():
     finished = ExitReason("finished", "it reached 9 steps", job_wide=True)
-    for rescue, expected in [("able", None), ("done", finished)]:
-        other = status("a", Phase.LEAVING, group=group("a", 2), exit_reason=finished, rescue=rescue)
+    settled = replace(finished, is_settled=True)
+    for told, expected in [(finished, None), (settled, settled)]:
+        other = status("a", Phase.LEAVING, group=group("a", 2), exit_reason=told, rescue="done")
         assert rules.reason_to_exit(view(status("b", group=group("bc", 2)), other)) == expected
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -81,22 +82,31 @@ def test_a_restart_with_slow_storage_goes_through_the_nodes_own_disk(make_job):
     assert "steps are lost" not in first.output()
 
 
-def test_a_last_snapshot_that_cannot_be_written_stays_on_the_nodes_disk(story_data, tmp_path):
+@pytest.mark.parametrize("then", ["resume", "upgrade", "lose the run"])
+def test_a_last_snapshot_that_cannot_be_written_stays_on_the_nodes_disk(story_data, tmp_path, then):
     options, out = small(steps=5, exact=True, storage_timeout=0), tmp_path / "run"
-    env = {"ELASTIC_GPT_CACHE": str(tmp_path / "cache"), "BROKEN": str(tmp_path / "broken")}
+    env = {"XDG_STATE_HOME": str(tmp_path / "state"), "BROKEN": str(tmp_path / "broken")}
     breaks = [{"do": "break", "at": "step", "step": 5}]
     output = train(story_data, out, options, faults=breaks, env=env, code=1)
     assert "step 5 could not be written" in output and "from where this node resumes" in output
     (tmp_path / "broken").unlink()
+    (copy,) = (tmp_path / "state" / "elastic-gpt" / "rescued").iterdir()
+    if then == "upgrade":  # from 0.1, which kept bare snapshots in the cache
+        env["ELASTIC_GPT_CACHE"] = str(tmp_path / "cache")
+        shutil.move(copy / "snapshots", tmp_path / "cache" / "rescued" / copy.name)
+        shutil.rmtree(copy)
+    elif then == "lose the run":
+        shutil.rmtree(out)
+        shutil.move(copy, out)
     output = train(story_data, out, options, env=env)
-    assert not logged(output) and "from a copy on a node's own disk" in output
+    assert not logged(output) and "resuming at step 5" in output
     reference = InProcess(story_data, options)
     reference.train_to(5)
     assert (status(out).state, status(out).weights_sha256) == (
         "finished",
         reference.weights_sha256(),
     )
-    assert list((tmp_path / "cache" / "rescued").iterdir()) == []
+    assert list((tmp_path / "state" / "elastic-gpt" / "rescued").iterdir()) == []
 
 
 @pytest.mark.parametrize(
@@ -141,9 +151,9 @@ def test_a_log_that_fails_stops_nothing(make_job, etcd, log):
     job.assert_undisturbed()
 
 
-def test_replicas_in_unlike_precisions_keep_the_same_bits_and_a_flipped_bit_is_healed(make_job):
+def test_replicas_in_unlike_precisions_keep_the_same_bits_and_a_nan_is_healed(make_job):
     job = make_job(exact=False, optimizer__name="muon", snapshot_every=2)
-    flip = job.fault("flip", "step", rank=1)
+    flip = job.fault("poison", "step", rank=1)
     for precision in ("fp32", "bf16"):
         job.add(faults=[flip], precision=precision, env={"FORCE_BF16": "1"})
     job.wait_for_steps(world=2, count=12)
@@ -170,6 +180,6 @@ def test_a_leader_in_a_bucket_makes_few_requests(story_data, tmp_path, etcd, s3)
         job.wait_for(lambda: job.steps[-1].time > began + 40, "40 s of steps")
         requests = re.findall(r"(?:GET|PUT|HEAD|POST) (\S+)", log.read_text()[seen:])
         for_heartbeats = [path for path in requests if "generations" in path]
-        assert len(for_heartbeats) <= 40 * 25_920 / 86_400, requests
-        assert all("000001" in path for path in for_heartbeats)  # none lists every generation
+        assert len(for_heartbeats) <= 6 * 3 + 3, requests  # three a beat, and a look each minute
+        assert all("00000" in path for path in for_heartbeats)  # none lists every generation
         job.end_undisturbed(world=1)

@@ -94,7 +94,7 @@ def test_a_replaced_writer_commits_nothing(snapshots):
 def test_pruning_spares_what_is_newer_and_counts_only_good_snapshots(snapshots):
     _, good, bad, cut, own, successor = (write(snapshots, n, 1 + n // 6) for n in range(1, 7))
     cut.folder.delete("manifest.json")
-    snapshots.prune(own.name, keep=2, damaged=[bad.name])
+    snapshots.prune(own.name, keep=2, useless=[bad.name])
     assert snapshots.names() == [successor.name, own.name, good.name]
 
 
@@ -264,7 +264,7 @@ def test_a_copy_without_the_marker_opens_and_a_lost_part_is_damage(snapshots):
 def reseal(snapshot, change):
     manifest = json.loads(json.dumps(snapshot.manifest))
     change(manifest)
-    snapshot.folder.publish_json("manifest.json", manifest | {"checksum": module._seal(manifest)})
+    snapshot.folder.publish_json("manifest.json", module.seal(manifest))
 
 
 @pytest.mark.parametrize("file", ["../OTHER/FILE", "/FILE", "a/../FILE", "..", "..\\FILE", "", 3])

@@ -90,6 +90,7 @@ def test_a_contender_that_died_only_delays_a_claim(tmp_path, monkeypatch):
     monkeypatch.setattr(claims, "ABANDONED_S", 0.2)
     folder = Folder(f"memory://{tmp_path}")
     folder.publish(".start.ticket-dead", b"ticket")
+    assert not folder.claim("start", b"mine", overtakes=False)  # it may only be frozen
     began = time.monotonic()
     assert folder.claim("start", b"mine") and time.monotonic() - began > 0.2
 

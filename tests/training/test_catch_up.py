@@ -1,9 +1,8 @@
 import pytest
-import torch
 
 from elastic_gpt.distributed.messages import GroupLost
 from elastic_gpt.training import catch_up as module
-from elastic_gpt.training.catch_up import catch_up, heal
+from elastic_gpt.training.catch_up import catch_up
 from tests.training_fixtures import InProcess, in_threads, small
 
 OPTIONS = small(steps=9, model__dropout=0.0)
@@ -41,18 +40,6 @@ def test_a_straggler_keeps_its_state_if_the_donor_dies_half_way(
 
     in_threads(2, work)
     assert (straggler.state.checksum(), straggler.state.progress, straggler.state.label) == before
-
-
-def test_the_majority_heals_even_the_leader_of_one_wrong_bit(story_data):
-    trainers = [InProcess(story_data, OPTIONS) for _ in range(3)]
-    expected = trainers[1].state.checksum()
-    trainers[0].state.tensors()[-1].view(torch.int32).view(-1)[3] ^= 1
-
-    def work(world):
-        own = trainers[world.rank]
-        return heal(own.state, world, own.timer), own.state.checksum()
-
-    assert in_threads(3, work) == [([0], expected)] * 3
 
 
 @pytest.mark.parametrize("shares", [False, True])

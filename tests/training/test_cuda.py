@@ -11,12 +11,11 @@ import psutil
 import pytest
 import torch
 
+from benchmarks.rig import open_saver
 from elastic_gpt.distributed.world import World
 from elastic_gpt.rendezvous.network import free_port
 from elastic_gpt.run.folder import Run
-from elastic_gpt.run.lineage import Lineage
 from elastic_gpt.testbed.etcd import Etcd, find_etcd
-from elastic_gpt.training.saver import Saver
 from elastic_gpt.waiting import wait_for
 from tests.jobs import PATIENCE_S, Job, leave_at, logged, pids, status, train
 from tests.training_fixtures import InProcess, small
@@ -82,7 +81,7 @@ def test_a_rescue_does_not_wait_for_a_step_that_is_stuck_behind_an_all_reduce(st
     loop.start()
     assert world.is_stuck.wait(PATIENCE_S)
     loop.join(1)  # it reaches whatever it waits in
-    Saver(trainer.state, run.snapshots, Lineage(run.generations)).save_now(0)
+    open_saver(trainer.state, World(), run).save_now(0)
     assert loop.is_alive() and trainer.state.progress.step == 2
     assert next(run.snapshots.committed()).weights_sha256 == expected
     world.released.set()

@@ -10,6 +10,7 @@ from elastic_gpt.config import Config
 from elastic_gpt.distributed.worker_env import WorkerEnv
 from elastic_gpt.distributed.world import World
 from elastic_gpt.errors import Error, UserError
+from elastic_gpt.run import held_out
 from elastic_gpt.run.folder import Run
 from elastic_gpt.run.lineage import Lineage
 from elastic_gpt.run.snapshots import Snapshot, Snapshots
@@ -26,18 +27,21 @@ def admit(out, data, **changes):
     """Check the request and begin a generation, as a lone worker does. Returns its number."""
     config = Config.from_flat(small(steps=9, **changes))
     task = preflight(WorkerEnv("job", "a"), data, str(out), config, Device.choose(config, 0))
-    record = {"job": "job", "launch": "", "members": ["a"], "data": data}
-    return cold_start.take_over(task, record | {"options": task.description.options})[0]
+    record = {"job": "job", "launch": "", "members": ["a"], "data": data, "group": "group"}
+    record |= {"options": task.description.options, "facts": task.facts}
+    return cold_start.take_over(task, record)[0]
 
 
 @pytest.fixture
 def run(story_data, tmp_path):
     """A stopped run with snapshots of steps 1, 2 and 3."""
     run = Run(str(tmp_path / "run"))
-    lineage = Lineage(run.generations)
-    lineage.learn(admit(run, story_data))
+    lineage = Lineage(run)
+    lineage.add(["group"])
+    number = admit(run, story_data)
+    lineage.adopt(run.read_id(), run.eras.of(number), number)
     trainer = InProcess(story_data, small(steps=9))
-    saver = Saver(trainer.state, run.snapshots, lineage)
+    saver = Saver(trainer.state, run, lineage)
     for step in (1, 2, 3):
         trainer.train_to(step)
         saver.save_now(0)
@@ -100,7 +104,7 @@ def test_an_out_that_cannot_be_written_is_the_users_mistake(story_data, tmp_path
 def test_the_run_keeps_its_own_held_out_text(story_data, tmp_path, monkeypatch):
     stories = (tmp_path.parent / story_data).with_name("valid.txt").read_text("utf-8")
     stories = stories.split("\n<|endoftext|>\n")
-    monkeypatch.setattr(cold_start, "HELD_OUT_CHARACTERS", len(stories[0]) + 7)
+    monkeypatch.setattr(held_out, "HELD_OUT_CHARACTERS", len(stories[0]) + 7)
     admit(tmp_path, story_data)
     assert Run.open(str(tmp_path)).held_out() == [stories[0], stories[1][:7]]
 

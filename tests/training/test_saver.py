@@ -1,4 +1,3 @@
-import contextlib
 import errno
 import os
 import threading
@@ -9,9 +8,11 @@ import pytest
 
 from elastic_gpt import storage
 from elastic_gpt.distributed.world import World
+from elastic_gpt.errors import Error
 from elastic_gpt.run.folder import Run
 from elastic_gpt.run.generations import Replaced
 from elastic_gpt.run.lineage import Lineage
+from elastic_gpt.storage.disk import Disk
 from elastic_gpt.training import saver as module
 from elastic_gpt.training.saver import Saver
 from tests.training_fixtures import InProcess, small
@@ -22,10 +23,14 @@ class Rig:
         self.now = 0.0
         self.trainer = InProcess(data, small(steps=99, **changes))
         self.run = Run(str(folder))
-        lineage = Lineage(self.run.generations)
-        lineage.add(["ours", "our next"])
+        self.lineage = lineage = Lineage(self.run)
+        lineage.add(["ours"])
         lineage.claim("ours", {})
-        self.saver = Saver(self.trainer.state, self.run.snapshots, lineage, clock=lambda: self.now)
+        lineage.add(["our next"])
+        self.fenced = Mock()
+        self.saver = Saver(
+            self.trainer.state, self.run, lineage, on_fenced=self.fenced, clock=lambda: self.now
+        )
 
     def save(self):
         self.saver.start(World())
@@ -105,18 +110,80 @@ def test_a_snapshot_whose_thread_cannot_start_is_tried_again(story_data, tmp_pat
 
 
 @pytest.mark.parametrize(("successor", "saved"), [("a rival", []), ("our next", [1])])
-def test_only_a_rival_stops_a_snapshot_in_flight(
+def test_only_a_rival_stops_a_snapshot_in_flight_and_the_group_hears_of_it(
     story_data, tmp_path, monkeypatch, successor, saved
 ):
     rig = Rig(story_data, tmp_path)
     write, claim = rig.run.snapshots.write, rig.run.generations.claim
-    monkeypatch.setattr(
-        rig.run.snapshots, "write", lambda *a: claim(2, {"group": successor}) and write(*a)
-    )
+    record = {"group": successor, "era": 0}
+    monkeypatch.setattr(rig.run.snapshots, "write", lambda *a: claim(2, record) and write(*a))
     rig.trainer.train_to(1)
-    with contextlib.nullcontext() if saved else pytest.raises(Replaced):
+    rig.save()
+    assert ([name.step for name in rig.run.snapshots.names()], rig.fenced.called) == (
+        saved,
+        not saved,
+    )
+
+
+def test_an_overtaken_rescuer_saves_and_prunes_nothing_but_not_across_a_rollback(
+    story_data, tmp_path
+):
+    rig = Rig(story_data, tmp_path, keep_snapshots=1)
+    rig.trainer.train_to(1)
+    rig.save()
+    rig.run.generations.claim(2, {"group": "a rival", "era": 0})
+    rig.trainer.train_to(2)
+    rig.saver.save_now(0)
+    assert rig.saved() == [2, 1]
+    rig.run.generations.claim(3, {"job": "rollback"})
+    rig.trainer.train_to(3)
+    with pytest.raises(Replaced):
         rig.saver.save_now(0)
-    assert [name.step for name in rig.run.snapshots.names()] == saved
+    assert rig.saved() == [2, 1]
+
+
+def test_nothing_is_pruned_for_a_snapshot_that_does_not_read_back(
+    story_data, tmp_path, monkeypatch
+):
+    rig = Rig(story_data, tmp_path, keep_snapshots=1)
+    rig.trainer.train_to(1)
+    rig.save()
+    write = Disk.write
+
+    def lossy(disk, path, pieces, durable):
+        write(disk, path, pieces[:-1] if "weights" in path else pieces, durable)
+
+    monkeypatch.setattr(Disk, "write", lossy)
+    rig.trainer.train_to(2)
+    rig.save()
+    assert (rig.saved(), rig.saver.is_saved) == ([1], False)
+
+
+def test_a_state_that_is_not_finite_is_never_saved(story_data, tmp_path):
+    rig = Rig(story_data, tmp_path)
+    rig.trainer.train_to(1)
+    rig.trainer.state.tensors()[-1].view(-1)[0] = float("-inf")
+    with pytest.raises(Error, match="is not finite"):
+        rig.saver.save_now(0)
+    assert rig.saved() == []
+
+
+def test_a_full_disk_costs_an_older_snapshot_and_never_a_recent_one(
+    story_data, tmp_path, disk_full
+):
+    rig = Rig(story_data, tmp_path, snapshot_every=1, keep_snapshots=2, keep_older=6)
+    for step in range(1, 20):
+        rig.trainer.train_to(step)
+        rig.save()
+    before = rig.saved()
+    rig.trainer.train_to(20)
+    full = disk_full()
+    for left in (6, 5, 4, 3, 2, 2):
+        rig.save()
+        assert rig.saved() == before[:left]
+    full.clear()
+    rig.save()
+    assert rig.saved() == [20, 19]
 
 
 def test_a_step_that_a_lost_leader_has_saved_is_not_saved_again(story_data, tmp_path):

@@ -4,8 +4,8 @@ import pytest
 
 from elastic_gpt.distributed.messages import Phase
 from elastic_gpt.errors import UserError
-from elastic_gpt.worker.group_start import _choose_donor
 from elastic_gpt.worker.preflight import vet
+from elastic_gpt.worker.rules import choose_donor
 from tests.distributed.statuses import group, status, view
 
 
@@ -23,7 +23,7 @@ def card(position, era=1, is_current=True):
     ],
 )
 def test_a_group_goes_on_from_the_furthest_state_of_the_latest_era(cards, donor):
-    assert _choose_donor(cards) == donor
+    assert choose_donor(cards) == donor
 
 
 def test_a_mistaken_newcomer_is_refused_and_does_not_take_a_spare_with_it():
