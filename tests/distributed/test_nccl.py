@@ -36,6 +36,7 @@ def stand_in(tmp_path_factory):
         ("a_peer_dies_while_training", 1),
         ("a_peer_never_connects", 1),
         ("a_peer_is_lost_while_connecting", 1),
+        ("an_abort_hangs", 1),
         ("a_shard_dies", 0),
     ],
 )
