@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from packaging.requirements import Requirement
 
+from elastic_gpt.rendezvous import compatibility
 from scripts import newest_torch
 from scripts.gpu_check import install, wheels
 
@@ -129,6 +130,7 @@ def test_every_way_of_installing_keeps_to_the_same_versions():
     beyond = f"2.{int(newest[2:]) + 1}"
     assert "3.0" not in ALLOWED and f"{newest}.9" in ALLOWED
     assert re.search(r"^torch==(.*)", (ROOT / "constraints.txt").read_text(), re.M)[1] in ALLOWED
+    assert newest == compatibility._NEWEST_TESTED
     assert f"torch {oldest} to {newest}" in (ROOT / "deploy/rented/README.md").read_text()
 
     # Each takes the pin above or resolves the project's own requirements, and names no version.

@@ -18,7 +18,7 @@ from elastic_gpt.errors import UserError
 from elastic_gpt.rendezvous.torchrun import EXIT_BARRIER
 
 _ELASTIC = "torch.distributed.elastic"
-_NEWEST_TESTED = "2.13"
+_NEWEST_TESTED = "2.16"
 
 
 def check_torchrun(backend: str) -> None:

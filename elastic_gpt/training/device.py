@@ -15,7 +15,7 @@ from elastic_gpt.config import Config
 from elastic_gpt.errors import UserError, warn
 from elastic_gpt.machine import peak_resident_bytes
 from elastic_gpt.model.flops import peak_flops
-from elastic_gpt.training.gpus import why_cuda_fails
+from elastic_gpt.training.gpus import why_cuda_fails, why_no_kernels
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -219,6 +219,8 @@ def _set_up_gpu(config: Config, local_rank: int) -> torch.device:
             "lower --nproc-per-node, or give --device cpu"
         )
     torch.cuda.set_device(local_rank)
+    if why := why_no_kernels(local_rank):
+        raise UserError(f"{why}. To train on this machine's CPU instead, give --device cpu")
     torch.set_float32_matmul_precision("high")  # TF32
     if config.exact:
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import torch
@@ -49,7 +49,7 @@ class Result:
     gradient_norm: float
     learning_rate: float
     votes: Votes
-    has_new_speeds: bool = False
+    has_new_speeds: bool = field(default=False, compare=False)  # it depends on the clock
 
 
 @dataclass(frozen=True)

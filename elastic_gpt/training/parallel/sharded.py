@@ -18,9 +18,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional
 
 from elastic_gpt.config import Config
-from elastic_gpt.distributed import nccl
 from elastic_gpt.distributed.shard_group import ShardGroup
-from elastic_gpt.distributed.world import COLLECTIVE_TIMEOUT, Wait, World
+from elastic_gpt.distributed.world import Wait, World
 from elastic_gpt.model.gpt import GPT
 from elastic_gpt.run import parts
 from elastic_gpt.training.device import Device
@@ -159,14 +158,6 @@ def _normalize_in_fp32(norm: nn.LayerNorm, x: Tensor) -> Tensor:
 
 def _open_mesh(shards: ShardGroup, device: Device) -> DeviceMesh:
     """FSDP needs torch's default group. It lasts as long as the process, like the shards."""
-    nccl.keep_errors_from_ending_the_process()
-    dist.init_process_group(
-        "nccl" if device.is_gpu else "gloo",
-        store=shards.store,
-        rank=shards.rank,
-        world_size=shards.size,
-        timeout=COLLECTIVE_TIMEOUT,
-    )
-    nccl.check_sums(dist.all_reduce, shards.rank, shards.size, device.torch_device)
+    shards.open_default_group(device.torch_device)
     assert dist.group.WORLD is not None
     return DeviceMesh.from_group(dist.group.WORLD, device.torch_device.type)
