@@ -118,7 +118,6 @@ class Recorder:
 
     def run(self) -> None:
         while not self._closed:
-            self._wake.clear()
             term, wait_s = self.term, self._run.generations.heartbeat_interval_s
             try:
                 if term and term.in_charge and time.monotonic() < term.claim_at:
@@ -139,6 +138,7 @@ class Recorder:
                     self._warn_at = time.monotonic() + WARNING_INTERVAL_S
                     warn(f"cannot write to the run, training goes on: {first_line(error)}")
             self._wake.wait(wait_s)
+            self._wake.clear()
 
     def _own_term(self) -> Term:
         term = self.term
