@@ -19,12 +19,16 @@ from benchmarks import peer, report, rig
 from benchmarks.throughput import race
 from benchmarks.trials import Recipe, Trials
 from benchmarks.workers import Row
+from elastic_gpt.config import dial
 from elastic_gpt.data.prepare import prepare
 
-PARTS = ("contest", "ablations", "sweep", "timing")
-REFERENCE, REFERENCE_STEPS = Recipe("tiny", is_peer=True), 800
-PEER_RATES, PEER_STEPS = (2e-3, 4e-3, 8e-3), 400
-DIAL, DIAL_STEPS = Recipe("d4"), 200
+PARTS = ("contest", "tuning", "ablations", "sweep", "timing")
+REFERENCE, REFERENCE_STEPS = Recipe("tiny", {"compile": False}, is_peer=True), 800
+PEER_RATES, PEER_STEPS = (4e-3, 8e-3, 1.6e-2), 400
+DIAL, DIAL_STEPS = Recipe("d4"), 160
+# The values that d8 and deeper have in place of those tuned for the shallow depths.
+UNTUNED = {name: Recipe("d8").config.flat()[name] for name in dial.TUNED} | {"attention": "fused"}
+TUNING_STEPS = {"d4": DIAL_STEPS, "d6": 60}
 ABLATIONS: dict[str, dict[str, Any]] = {
     "with twice the batch": {"global_batch": 16},
     "with the default momentum and beta1": {"optimizer.momentum": 0.95, "optimizer.beta1": 0.9},
@@ -90,6 +94,15 @@ def contest(trials: Trials, arguments: argparse.Namespace) -> dict[str, Row]:
         ),
         DIAL.preset: reach(trials, DIAL, target, DIAL_STEPS, arguments.seeds),
     }
+
+
+def tuning(trials: Trials, seeds: Sequence[int]) -> dict[str, Row]:
+    rows = {}
+    for preset, steps in TUNING_STEPS.items():
+        for name, options in ("tuned", {}), ("untuned", UNTUNED):
+            bits = [trials.bits_per_character(Recipe(preset, options), steps, s) for s in seeds]
+            rows[f"{preset}, {name}"] = {"budget": steps, "bits": bits}
+    return rows
 
 
 def ablations(trials: Trials, seed: int) -> dict[str, Row]:
@@ -186,6 +199,7 @@ def main(argv: list[str] | None = None) -> None:
         prepare([arguments.text], data := f"{scratch}/data", valid=[arguments.valid])
         trials = Trials(data, arguments.out / "learning-runs.jsonl", env)
         rows = contest(trials, arguments) if "contest" in parts else {}
+        rows |= tuning(trials, arguments.seeds) if "tuning" in parts else {}
         rows |= ablations(trials, seed) if "ablations" in parts else {}
         sweeps = {d: sweep_depth(trials, d, seed) for d in SWEEP_STEPS if "sweep" in parts}
     step_s = seconds_a_step(arguments, env) if "timing" in parts else {}

@@ -38,10 +38,14 @@ SMALL = {
     "model.tied": True,
     "optimizer.name": "adamw",
     "optimizer.beta1": 0.9,
+    "optimizer.beta2": 0.95,
+    "optimizer.embedding_rate": 1.0,
+    "optimizer.split": False,
     "optimizer.momentum": 0.95,
     "schedule.shape": "cosine",
     "schedule.floor": 0.1,
     "skip_spikes": False,
+    "attention": "fused",
 }
 
 

@@ -92,6 +92,9 @@ class Config:
         "nearly always is, but never with --exact",
         per_node="always",
     )
+    attention: Literal["auto", "fused"] = option(
+        "fused", "fused is always torch's kernel; auto takes plain products where they are faster"
+    )
     exact: bool = option(False, "the same bits at any worker count and through any fault")
     parallel: Literal["ddp", "hsdp", "fsdp"] = option(
         "ddp", "replicate the state, shard it within each node, or shard it over all workers"

@@ -15,6 +15,14 @@ DEPTHS = range(2, 129, 2)
 DEFAULT_DEPTH = 4
 TOKENS_PER_WEIGHT = 20  # of the blocks, so that the vocabulary has no say
 MAX_WARMUP_STEPS = 40
+MAX_CPU_DEPTH = 6
+# What paid at the depths for CPUs: beside Muon, from random weights, and with an untied head.
+TUNED = {
+    "optimizer.embedding_rate": 4.0,
+    "optimizer.split": True,
+    "optimizer.beta1": 0.5,
+    "optimizer.beta2": 0.995,
+}
 
 
 def parse_depth(digits: str) -> int:
@@ -31,7 +39,7 @@ def parse_depth(digits: str) -> int:
 
 def rule(depth: int) -> dict[str, Any]:
     """Flat options. The numbers join what we measured up to d6 to what nanochat found from d12."""
-    is_for_cpus = depth <= 6
+    is_for_cpus = depth <= MAX_CPU_DEPTH
     width = 64 * min(depth, math.ceil(depth**2 / 12))
     context = min(max(128, 2 ** math.ceil(math.log2(width))), 2048)
     tokens = TOKENS_PER_WEIGHT * 12 * depth * width**2
@@ -51,12 +59,17 @@ def rule(depth: int) -> dict[str, Any]:
         "schedule.shape": "cooldown",
         "schedule.floor": 0.05,
         "skip_spikes": True,
+        "attention": "auto",
     }
 
 
 def rule_for(depth: int, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The rule, bent to the model that the `given` options ask for."""
+    """The rule, bent to the model and the optimizer that the `given` options ask for."""
     flat = rule(depth) | _identity(depth, given)
+    asked = flat | dict(given)
+    is_as_tuned = asked["optimizer.name"] == "muon" and not asked["model.tied"]
+    if depth <= MAX_CPU_DEPTH and is_as_tuned and not given.get("init_from"):
+        flat |= TUNED
     if "model.width" in given:
         flat["optimizer.lr"] = _rate(min(max(1, given["model.width"]), MAX_PARAMETERS))
     return flat

@@ -10,9 +10,15 @@ from elastic_gpt.config.fields import check_bounds, option
 class OptimizerConfig:
     name: Literal["adamw", "muon"] = option("adamw", "muon takes the blocks' matrices from AdamW")
     lr: float = option(6e-4, "peak learning rate", above=0)
+    embedding_rate: float = option(
+        1.0, "the embedding's learning rate, as a multiple of the others'", above=0, most=1e6
+    )
     beta1: float = option(0.9, "AdamW's decay of the first moment", least=0, below=1)
     beta2: float = option(0.95, "AdamW's decay of the second moment", least=0, below=1)
     momentum: float = option(0.95, "Muon's momentum", least=0, below=1)
+    split: bool = option(
+        False, "Muon takes queries, keys, values, gate and up projection as matrices of their own"
+    )
     weight_decay: float = option(0.1, "decoupled decay, on matrices only", least=0)
     clip: float = option(1.0, "largest gradient norm; 0 turns clipping off", least=0)
 

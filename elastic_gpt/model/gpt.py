@@ -108,6 +108,19 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
     return torch.cat(parts, dim=1).transpose(1, 2)  # in the layout that the next layer reads
 
 
+def fastest_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    """The same. In bf16 the CPU's kernel is slower than plain products, whose T x T scores are
+    small enough to keep while sequences are short."""
+    _, H, T, D = q.shape
+    if not (q.is_cpu and q.dtype == torch.bfloat16 and T <= 256):
+        return causal_attention(q, k, v, dropout)
+    if (run := H // k.shape[1]) > 1:
+        k, v = k.repeat_interleave(run, dim=1), v.repeat_interleave(run, dim=1)
+    mask = q.new_full((T, T), -torch.inf).triu(1)
+    scores = torch.baddbmm(mask, q.flatten(0, 1), k.flatten(0, 1).mT, alpha=D**-0.5)
+    return (functional.dropout(scores.softmax(-1), dropout) @ v.flatten(0, 1)).view(q.shape)
+
+
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -118,6 +131,7 @@ class Attention(nn.Module):
         self.q_norm = new_norm(config, D) if config.family == "qwen3" else None
         self.k_norm = new_norm(config, D) if config.family == "qwen3" else None
         self.out = Linear(config.heads * D, config.width, bias)
+        self.kernel = causal_attention  # --attention auto has another
 
     def forward(self, x: Tensor, rotation: Rotation | None, cache: LayerCache | None) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (sum(self.heads), -1)).split(self.heads, dim=2)
@@ -127,7 +141,7 @@ class Attention(nn.Module):
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
         if cache is None:
-            mixed = causal_attention(q, k, v, self.dropout if self.training else 0.0)
+            mixed = self.kernel(q, k, v, self.dropout if self.training else 0.0)
         else:
             # A cache takes a whole prompt and then single tokens, which may see all before them.
             causal = cache.length == 0
@@ -218,6 +232,14 @@ class GPT(nn.Module):
 
     def new_cache(self) -> list[LayerCache]:
         return [LayerCache(self.config.context) for _ in self.blocks]
+
+    def parts(self) -> dict[str, tuple[int, ...]]:
+        """For each weight that holds several matrices, the rows of each."""
+        rows: dict[str, tuple[int, ...]] = {"attention.qkv": self.config.qkv_widths}
+        if self.config.activation == "swiglu":
+            rows["mlp_in"] = (self.config.sizes.mlp_width,) * 2
+        layers = range(self.config.layers)
+        return {f"blocks.{i}.{name}.weight": own for i in layers for name, own in rows.items()}
 
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())

@@ -6,7 +6,8 @@ compiler, which costs every restart seconds, and their state is keyed by positio
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,22 +23,46 @@ NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
 
 
+class Form(NamedTuple):
+    """Of the weights that Muon takes together, as one stack."""
+
+    shape: torch.Size
+    parts: tuple[int, ...] = ()  # the rows of each, if a weight holds several matrices
+
+    def direction(self, stack: Tensor) -> Tensor:
+        """Each part's elements come out as large as those of an undivided matrix would."""
+        if not self.parts:
+            return orthogonalize(stack)
+        pieces = [
+            orthogonalize(part) * math.sqrt(max(part.shape[1:]) / max(self.shape))
+            for part in stack.split(list(self.parts), dim=1)
+        ]
+        return torch.cat(pieces, dim=1)
+
+
 class Optimizer:
     def __init__(
-        self, config: OptimizerConfig, weights: Named, shapes: Shapes, device: Device
+        self,
+        config: OptimizerConfig,
+        weights: Named,
+        shapes: Shapes,
+        parts: Mapping[str, tuple[int, ...]],
+        device: Device,
     ) -> None:
         """`weights` may be shards, some rows of each parameter. `shapes` are the full ones."""
         self._config = config
         self._device = device
-        self._adamw: dict[float, list[str]] = defaultdict(list)  # by weight decay
-        self.matrices: dict[torch.Size, list[str]] = defaultdict(list)  # Muon's, by shape
+        self._adamw: dict[tuple[float, float], list[str]] = defaultdict(list)  # by rate and decay
+        self.matrices: dict[Form, list[str]] = defaultdict(list)  # Muon's
         self.moments: Named = {}  # "KIND/PARAMETER"
         for name, weight in weights.items():
             if config.name == "muon" and weight.ndim == 2 and name.startswith("blocks."):
-                self.matrices[shapes[name]].append(name)
+                form = Form(shapes[name], parts.get(name, ()) if config.split else ())
+                self.matrices[form].append(name)
                 kinds = ["momentum"]
             else:
-                self._adamw[config.weight_decay if weight.ndim == 2 else 0.0].append(name)
+                rate = config.embedding_rate if name == "embedding" else 1.0
+                self._adamw[rate, config.weight_decay if weight.ndim == 2 else 0.0].append(name)
                 kinds = ["exp_avg", "exp_avg_sq"]
             self.moments |= {f"{kind}/{name}": torch.zeros_like(weight) for kind in kinds}
 
@@ -50,8 +75,8 @@ class Optimizer:
         lr: float,
         directions: list[Tensor] | None = None,
     ) -> None:
-        """`directions` are Muon's, one stack for each shape, if workers computed them together."""
-        for decay, names in self._adamw.items():
+        """`directions` are Muon's, one stack for each form, if workers computed them together."""
+        for (rate, decay), names in self._adamw.items():
             counts = torch.full(
                 (len(names),), float(steps_so_far), device=self._device.torch_device
             )
@@ -66,22 +91,22 @@ class Optimizer:
                 amsgrad=False,
                 beta1=self._config.beta1,
                 beta2=self._config.beta2,
-                lr=lr,
-                weight_decay=decay,
+                lr=lr * rate,
+                weight_decay=decay / rate,  # so that all matrices shrink alike
                 eps=1e-8,
                 maximize=False,
             )
-        for index, (shape, names) in enumerate(self.matrices.items()):
+        for index, (form, names) in enumerate(self.matrices.items()):
             momenta = [self.moments[f"momentum/{name}"] for name in names]
             fresh = [gradients[name] for name in names]
             torch._foreach_lerp_(momenta, fresh, 1 - self._config.momentum)
             direction = (
-                directions[index] if directions else orthogonalize(self._nesterov(fresh, momenta))
+                directions[index] if directions else form.direction(self._nesterov(fresh, momenta))
             )
             # `torch.optim.Muon` with `match_rms_adamw`, which lets one rate serve both optimizers.
             own = [weights[name] for name in names]
             torch._foreach_mul_(own, 1 - lr * self._config.weight_decay)
-            size = lr * 0.2 * math.sqrt(max(shape))
+            size = lr * 0.2 * math.sqrt(max(form.shape))
             torch._foreach_add_(own, direction.float().contiguous().unbind(), alpha=-size)
 
     @torch.no_grad()

@@ -22,7 +22,9 @@ class State:
     def __init__(self, layout: Layout, config: Config, device: Device) -> None:
         self.layout, self.model = layout, layout.model
         self.config, self.device = config, device
-        self.optimizer = Optimizer(config.optimizer, layout.weights(), layout.shapes, device)
+        self.optimizer = Optimizer(
+            config.optimizer, layout.weights(), layout.shapes, self.model.parts(), device
+        )
         self.progress = Progress.at_start(config)
         # Workers with the same label hold the same bits. None while the tensors are not whole.
         self.label: str | None = None

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from elastic_gpt.config.dial import TUNED
 from elastic_gpt.launch.plan import SHUTDOWN_TIMEOUT_S
 from tests.jobs import PATIENCE_S, Job, curve, leave_at, logged, status, train
 from tests.training_fixtures import InProcess, small
@@ -17,7 +18,7 @@ slow = pytest.mark.slow
     [
         {},
         pytest.param({"global_batch": 2, "checkpoint_activations": True}, marks=slow),
-        pytest.param({"optimizer__name": "muon", "model__family": "qwen3"}, marks=slow),
+        pytest.param({"optimizer__name": "muon", "model__family": "qwen3"} | TUNED, marks=slow),
     ],
     ids=["uneven", "idle", "muon"],
 )

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from elastic_gpt.config import Config
 from elastic_gpt.errors import UserError, warn
 from elastic_gpt.machine import cache_folder
-from elastic_gpt.model.gpt import GPT, Block
+from elastic_gpt.model.gpt import GPT, Attention, Block, fastest_attention
 from elastic_gpt.model.loss import logit_gradient_for_compiler, logit_gradient_in_place
 from elastic_gpt.storage import first_line
 from elastic_gpt.training.device import is_out_of_memory
@@ -30,6 +30,9 @@ COMPILE_ENDS_ON = {"cuda"}
 
 
 def adapt_blocks(model: GPT, config: Config) -> None:
+    for module in model.modules():
+        if isinstance(module, Attention) and config.attention == "auto":
+            module.kernel = fastest_attention
     forward: Forward = Block.forward
     if config.compile is True:  # a worker has settled `auto` by now
         try:

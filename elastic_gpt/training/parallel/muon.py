@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from elastic_gpt.distributed.world import World
-from elastic_gpt.training.optimizer import Named, Optimizer, orthogonalize
+from elastic_gpt.training.optimizer import Form, Named, Optimizer
 from elastic_gpt.training.parallel.layout import Layout
 
 
@@ -17,18 +17,19 @@ def directions(
     give other bits on other hardware, and the replicas would drift apart.
     """
 
-    def compute(names: list[str], shape: torch.Size) -> Tensor:
-        return layout.on_full_matrices(orthogonalize, optimizer.look_ahead(names, gradients), shape)
+    def compute(names: list[str], form: Form) -> Tensor:
+        stack = optimizer.look_ahead(names, gradients)
+        return layout.on_full_matrices(form.direction, stack, form.shape)
 
     if replicas is None:
-        return [compute(names, shape) for shape, names in optimizer.matrices.items()]
+        return [compute(names, form) for form, names in optimizer.matrices.items()]
     stacks, turn = [], 0
-    for shape, names in optimizer.matrices.items():
+    for form, names in optimizer.matrices.items():
         first = gradients[names[0]]
         stack = first.new_zeros(len(names), *first.shape, dtype=torch.bfloat16)
         own = slice((replicas.rank - turn) % replicas.size, None, replicas.size)
         turn += len(names)
         if names[own]:
-            stack[own] = compute(names[own], shape)
+            stack[own] = compute(names[own], form)
         stacks.append(stack)
     return [replicas.all_reduce(stack) for stack in stacks]
