@@ -28,7 +28,7 @@ PEER_RATES, PEER_STEPS = (4e-3, 8e-3, 1.6e-2), 400
 DIAL, DIAL_STEPS = Recipe("d4"), 160
 # The values that d8 and deeper have in place of those tuned for the shallow depths.
 UNTUNED = {name: Recipe("d8").config.flat()[name] for name in dial.TUNED} | {"attention": "fused"}
-TUNING_STEPS = {"d4": DIAL_STEPS, "d6": 60}
+TUNING_STEPS = [("d4", DIAL_STEPS), ("d4", 600), ("d6", 60)]
 ABLATIONS: dict[str, dict[str, Any]] = {
     "with twice the batch": {"global_batch": 16},
     "with the default momentum and beta1": {"optimizer.momentum": 0.95, "optimizer.beta1": 0.9},
@@ -98,10 +98,10 @@ def contest(trials: Trials, arguments: argparse.Namespace) -> dict[str, Row]:
 
 def tuning(trials: Trials, seeds: Sequence[int]) -> dict[str, Row]:
     rows = {}
-    for preset, steps in TUNING_STEPS.items():
+    for preset, steps in TUNING_STEPS:
         for name, options in ("tuned", {}), ("untuned", UNTUNED):
             bits = [trials.bits_per_character(Recipe(preset, options), steps, s) for s in seeds]
-            rows[f"{preset}, {name}"] = {"budget": steps, "bits": bits}
+            rows[f"{preset} for {steps} steps, {name}"] = {"budget": steps, "bits": bits}
     return rows
 
 
