@@ -100,6 +100,7 @@ class Peers:
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         now, next_beat, line = time.monotonic(), 0.0, b""
         while not self._closed:
+            self._links.use_secret(self._secret)
             wait_s = max(0.0, next_beat - time.monotonic())
             has_news = self._links.receive(wait_s)
             before, now = now, time.monotonic()
@@ -108,7 +109,6 @@ class Peers:
                 interval_s = BEAT_S * max(1, len(self._links.peers) / 16)
                 next_beat = now + min(interval_s, self._timeout_s / 4)
             if has_news or beat:
-                self._links.use_secret(self._secret)
                 self._judge(now)
                 self._dial()
                 self._mention_outsiders()
