@@ -13,6 +13,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -114,7 +115,8 @@ def before_part(snapshots, name, group, index, part):
 
 def before_read(snapshot, part):
     strike("load")
-    if "TRACE_PARTS" in os.environ:
+    is_read_back = threading.current_thread() is not threading.main_thread()
+    if "TRACE_PARTS" in os.environ and not is_read_back:
         os.write(1, f"rank {now['rank']} reads {part['file']}\n".encode())
 
 

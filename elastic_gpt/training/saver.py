@@ -28,6 +28,10 @@ RETRY_S = 5.0
 HANGING_S = 300.0  # without a part being written
 
 
+class _Superseded(Exception):
+    """A rescue has no time to wait while an earlier step is read back."""
+
+
 @dataclasses.dataclass(frozen=True)
 class _Write:
     """What a snapshot is of. The worker may be in another era by the time that it is committed."""
@@ -67,6 +71,7 @@ class Saver:
         self._began_at = self._moved_at = clock()
         self._staged: list[Named] = []
         self._warned_of_slowness = False
+        self._rescued_step: int | None = None
 
     @property
     def is_saved(self) -> bool:
@@ -130,6 +135,7 @@ class Saver:
         """
         if not self._in_flight.locked():
             self._began_at = self._moved_at = self._clock()
+        self._rescued_step = self._state.progress.step
         with self._in_flight:
             self._lineage.check_run()
             if self.is_saved:
@@ -159,8 +165,13 @@ class Saver:
         )
 
     def _is_whole(self, snapshot: Snapshot) -> bool:
+        def after_each_part() -> None:
+            self._note_motion()
+            if snapshot.name.step < (self._rescued_step or 0):
+                raise _Superseded
+
         try:
-            snapshot.verify(self._note_motion)
+            snapshot.verify(after_each_part)
         except Damaged:
             return False
         return True
@@ -195,6 +206,8 @@ class Saver:
     def _write_staged(self, channel: str, write: _Write, *tensors: Tensors) -> None:
         try:
             self._write(channel, write, *tensors)
+        except _Superseded:
+            pass
         except (Replaced, Vanished, Pruned):
             self._failed_at = self._clock()
             self._on_fenced()

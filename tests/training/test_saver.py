@@ -12,9 +12,11 @@ from elastic_gpt.errors import Error
 from elastic_gpt.run.folder import Run
 from elastic_gpt.run.generations import Replaced
 from elastic_gpt.run.lineage import Lineage
+from elastic_gpt.run.snapshots import Snapshot
 from elastic_gpt.storage.disk import Disk
 from elastic_gpt.training import saver as module
 from elastic_gpt.training.saver import Saver
+from elastic_gpt.waiting import wait_for
 from tests.training_fixtures import InProcess, small
 
 
@@ -157,6 +159,24 @@ def test_nothing_is_pruned_for_a_snapshot_that_does_not_read_back(
     rig.trainer.train_to(2)
     rig.save()
     assert (rig.saved(), rig.saver.is_saved) == ([1], False)
+
+
+def test_a_rescue_does_not_wait_for_an_earlier_step_to_be_read_back(
+    story_data, tmp_path, monkeypatch
+):
+    rig, read, steps = Rig(story_data, tmp_path), Snapshot._read, []
+
+    def slowly(snapshot, part):
+        steps.append(snapshot.name.step)
+        wait_for(lambda: rig.saver._rescued_step, "the rescue")
+        return read(snapshot, part)
+
+    monkeypatch.setattr(Snapshot, "_read", slowly)
+    rig.trainer.train_to(1)
+    rig.saver.start(World())
+    rig.trainer.train_to(2)
+    rig.saver.save_now(0)
+    assert (steps, rig.saved()) == ([1, 2, 2], [2, 1])
 
 
 def test_a_state_that_is_not_finite_is_never_saved(story_data, tmp_path):
