@@ -1,4 +1,4 @@
-"""Train `tiny` on two local nodes, kill one and bring it back. It takes about three minutes."""
+"""Train `d4` on two local nodes, kill one and bring it back. It takes about three minutes."""
 
 import tempfile
 from pathlib import Path

@@ -19,6 +19,7 @@ from elastic_gpt.rendezvous.mailbox import Directory, NodeEntry
 from elastic_gpt.run import rollback  # noqa: F401  (so that it gets the stand-ins too)
 from elastic_gpt.run.folder import Run
 from elastic_gpt.worker.main import Worker
+from elastic_gpt.worker.recorder import Term
 from elastic_gpt.worker.replica import Replica
 from elastic_gpt.worker.rescue import Rescue
 from tests.simulation import network, training
@@ -219,6 +220,7 @@ def _stand_ins():
         "Peers": network.SimulatedPeers,
         "World": network.SimulatedWorld,
         "LinkStore": lambda peers, group, timeout_s: group,
+        "Term": lambda *parts: Term(*parts, settled=Event()),
         "Signals": SimulatedSignals,
         "GPT": training.Model,
         "initial_weights": training.initial_weights,

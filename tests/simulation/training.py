@@ -33,6 +33,9 @@ class Model:
     def named_parameters(self):
         return [("weight", self.weight)]
 
+    def parts(self):
+        return {}
+
     def parameter_count(self):
         return 2
 
