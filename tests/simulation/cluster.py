@@ -56,7 +56,7 @@ class SimulatedAgent(Agent):
         if process.machine.reaches_etcd:
             alive = (p for p in cluster.live() if p.machine.reaches_etcd and not p.is_frozen)
             self.listed = [other for other in alive if other.job == process.job]
-            is_over = cluster.ended_at.get(process.job, -1) >= process.launched_at
+            is_over = cluster.ended_at.get(process.job, -1) > process.launched_at
         nodes = tuple(NodeEntry(p.agent.env.node, p.machine.name, {p.name: 1}) for p in self.listed)
         self._directory = Directory(
             *(self.env.node, process.machine.name, cluster.min_nodes, cluster.max_nodes, nodes),
@@ -166,7 +166,7 @@ class Cluster:
                 self.ended_at[process.job] = self.scheduler.now
         elif not process.is_signalled and reason.exit_code != 2:
             process.failures += not reason.asks_restart
-            is_over = self.ended_at.get(process.job, -1) >= process.launched_at
+            is_over = self.ended_at.get(process.job, -1) > process.launched_at
             if process.failures <= MAX_RESTARTS and not is_over:
                 self.start(process.machine, process.job, process.config, process)
         self.stir()
