@@ -77,7 +77,7 @@ def act(fault):
         case "flip":
             now["state"].local("weights")["embedding"].view(torch.int32)[0, 0] ^= 2**20
         case "poison":
-            now["state"].model.norm.weight.data[0] = float("nan")
+            now["state"].local("weights")["norm.weight"][0] = float("nan")
         case "nan":
             weight = now["state"].model.norm.weight
             handle = weight.register_hook(lambda g: handle.remove() or g * float("nan"))

@@ -39,12 +39,6 @@ class LocalCopy:
         self._cancelled = False
         self._writer: threading.Thread | None = None
 
-    def names(self) -> list[SnapshotName]:
-        """A disk that fails has none."""
-        with contextlib.suppress(StorageError):
-            return self.snapshots.names()
-        return []
-
     def move_out_of_the_cache(self) -> None:
         """Version 0.1 kept its copies there, as bare snapshots."""
         old = cache_path("rescued", self.path.name)
@@ -70,8 +64,9 @@ class LocalCopy:
         """The run has a snapshot of that step."""
         self._cancelled = True
         self.wait(1.0)
-        if all(name.step <= step for name in self.names()):
-            shutil.rmtree(self.path, ignore_errors=True)
+        with contextlib.suppress(StorageError):
+            if all(name.step <= step for name in self.snapshots.names()):
+                shutil.rmtree(self.path, ignore_errors=True)
 
     def _write(self, replica: Replica, name: SnapshotName, channel: str) -> None:
         state, task = replica.state, replica.task
@@ -100,7 +95,10 @@ def offers_for(run: Run) -> list[Record]:
         return []
     local = LocalCopy(run_id)
     local.move_out_of_the_cache()
-    abandoned = run.eras.abandoned(names := local.names())
+    names = []
+    with contextlib.suppress(StorageError):  # a disk that fails has none
+        names = local.snapshots.names()
+    abandoned = run.eras.abandoned(names)
     return [
         {"name": str(name), "era": run.eras.of(name.generation), "is_local": True}
         for name in names

@@ -75,7 +75,7 @@ def test_one_worker_alone_loses_the_group_at_every_point(make_job, optimizer):
 @slow
 def test_a_frozen_node_comes_back_and_a_stray_one_is_healed(make_job):
     job = make_job(nodes="1:3", **HSDP | {"eval_every": 1, "peer_timeout": 4})
-    flip = job.fault("flip", "step", rank=3)
+    flip = job.fault("poison", "step", rank=3)
     _, other = job.start(2, workers=2, faults=[flip])
     before = pids(other)
     other.freeze()
@@ -91,6 +91,7 @@ def test_a_frozen_node_comes_back_and_a_stray_one_is_healed(make_job):
     job.trigger(flip)
     (healed,) = job.wait_for(lambda: job.events("heal"), "the checksum")
     assert [name.partition("-")[0] for name in healed["nodes"]] == [other.name]
+    assert job.events("skip") == []
 
 
 @slow
