@@ -119,7 +119,7 @@ class Worker:
 
         def while_waiting(view: View) -> None:
             self._vet(task)
-            if replica and view.me.fenced:
+            if replica and not view.me.is_current:  # its heartbeat would keep the others waiting
                 replica.recorder.step_down()
 
         while True:

@@ -39,7 +39,7 @@ class Rescue:
         self._replica, self._peers, self._signals = replica, peers, signals
         self._health = replica.recorder.health
         self._patience_s = replica.state.config.storage_timeout
-        self._problem = "no worker could write it"
+        self._problem, self._has_vanished = "no worker could write it", False
 
     def prepare(self) -> dict[str, object]:
         """Stop the state from changing, and return what the others need to know of it."""
@@ -174,7 +174,7 @@ class Rescue:
         if attempt.done() and (error := attempt.exception()):
             self._problem = first_line(error)
             if isinstance(error, Vanished):
-                self._replica.saver.saved = Saved(-1)
+                self._replica.saver.saved, self._has_vanished = Saved(-1), True
             if isinstance(error, Replaced) and self._peers.me.group:
                 self._peers.update(fenced=self._peers.me.group.id)
         elif self._health.hanging_for_s > max(self._patience_s, deadlines.KILL_AFTER_S):
@@ -189,7 +189,7 @@ class Rescue:
         """Returns whether this worker's group has the run, for all that it can tell."""
         try:
             self._replica.recorder.end(reason, step)
-        except (Replaced, Vanished):
+        except Replaced:
             return False
         except StorageError as error:
             warn(f"cannot record how this generation ended: {error}")
@@ -209,12 +209,14 @@ class Rescue:
             if local.is_written:
                 fate = f"but it is in {local.path}, from where this node resumes"
             cause = f"the snapshot of step {step} could not be written ({self._problem}), {fate}"
+            if self._has_vanished:  # a restart would begin a new run in its place
+                return ExitReason("failed", cause, exit_code=Vanished.exit_code)
             if rules.is_final(reason) and not (reason.is_settled or view.me.fenced):
                 recorded = reason = ExitReason("failed", cause)
             elif view.me.local_rank == 0:
                 warn(cause)
         if not self._health.is_troubled(0):
-            with contextlib.suppress(TimeoutError):
+            with contextlib.suppress(TimeoutError, Vanished):
                 ending = in_background(partial(self._record_end, recorded, step), "rescue")
                 ending.result(max(self._patience_s, deadlines.STAND_BY_S))
         return reason

@@ -212,7 +212,7 @@ class Schedule:
 
     def roll_back(self, machine):
         """One node sleeps through it, and the others have gone."""
-        if not (saved := self.ledger.in_run()):
+        if any(user.is_alive for user in self._users) or not (saved := self.ledger.in_run()):
             return
         self.freeze(machine, 90)
         for other in self.cluster.machines:
