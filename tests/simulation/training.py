@@ -123,6 +123,9 @@ class Sources:
     sources = (SimpleNamespace(dataset=first, weight=1.0, name="data"),)
     history, is_mixture, train_tokens = single_source_history("data"), False, 10**6
 
+    def __str__(self):
+        return "data"
+
     def mixture(self, *_):
         return self
 
@@ -152,6 +155,9 @@ class SimulatedTask(Task):
 class Processor(Device):
     def arithmetic(self):
         return "simulated"
+
+    def peak_memory_bytes(self):
+        return 0
 
 
 @functools.cache
