@@ -137,7 +137,8 @@ def test_a_hundred_random_faults(tmp_path, seed):
     output = Command(tmp_path, "drill", "--random=100", "--nodes=3", f"--seed={seed}").finish()
     redone = re.findall(r"^ *\d+ (\S+) .* s +(\d+)\b", output, re.MULTILINE)
     assert {"kill-twice", *["partition"] * namespaces_allowed()} <= {*dict(redone)}
-    assert {fault for fault, steps in redone if int(steps)} <= {"damage"}
+    for fault, steps in redone:  # a partition may fall between two ranks' commits of one step
+        assert fault == "damage" or int(steps) <= fault.startswith("partition"), output
 
 
 def assert_lost_and_regained_a_node(output):
