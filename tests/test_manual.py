@@ -51,8 +51,8 @@ def test_two_nodes_lose_the_leader(shell, tmp_path, line):
     if "etcd3" not in line and not Etcd(tmp_path).serves_v2:
         pytest.skip("this etcd has no v2 API")
     out = tmp_path / "runs" / "two"
-    shell.env["ETCD"] = f"127.0.0.1:{free_port_and_the_next()}"
     shell.run("sh", "-c", ONE_NODE[0])
+    shell.env["ETCD"] = f"127.0.0.1:{free_port_and_the_next()}"
     etcd = shell.start("sh", "-c", TWO_NODES[0])
     shell.wait_for(lambda: "ready to serve client" in etcd.output(), "etcd")
     nodes = [shell.start("sh", "-c", f"exec {line}") for _ in range(2)]
