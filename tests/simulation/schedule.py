@@ -31,6 +31,7 @@ FAULTS = {
     "kill": 4,
     "terminate": 3,
     "end_all": 2,
+    "end_all_in_an_outage": 2,
     "roll_back": 2,
     "flip": 1,
     "damage": 1,
@@ -194,6 +195,18 @@ class Schedule:
     def end_all(self, machine):
         for each in self.cluster.machines:
             self.rng.choice([self.terminate, self.terminate, self.kill])(each)
+
+    def end_all_in_an_outage(self, machine):
+        """The nodes' own disks are then far ahead of the run's snapshots."""
+        machines = self.cluster.machines
+        for each in machines:
+            each.storage = "cut"
+
+        def end():
+            self.end_all(machine)
+            self._spoil(machines, storage="cut")
+
+        self._later("the outage ends the job", end, 20)
 
     def flip(self, machine):
         change = self.rng.choice([float("nan"), 0.5])
