@@ -35,6 +35,8 @@ DIAL, DIAL_STEPS = Recipe("d4"), 160
 UNTUNED = {name: Recipe("d8").config.flat()[name] for name in dial.TUNED} | {"attention": "fused"}
 TUNING_STEPS = [("d4", DIAL_STEPS), ("d4", 600), ("d6", 60)]
 ABLATIONS: dict[str, dict[str, Any]] = {
+    "as it is": {},
+    **{f"with {name} untuned": {name: UNTUNED[name]} for name in dial.TUNED},
     "with twice the batch": {"global_batch": 16},
     "with the default momentum and beta1": {"optimizer.momentum": 0.95, "optimizer.beta1": 0.9},
     "with a tied head": {"model.tied": True},
