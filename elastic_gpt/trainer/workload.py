@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import torch
@@ -172,15 +173,28 @@ class ScriptWorkload(Workload):
 def read_loss(result: Any, samples: int) -> Loss:
     total, weight = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
     if not isinstance(total, Tensor) or total.numel() != 1:
-        found = f"shape {list(total.shape)}" if isinstance(total, Tensor) else type(total).__name__
         raise UserError(
             "the loss must return a tensor with the mean over the batch, or (sum, count), and "
-            f"not {found}"
+            f"not {_describe(total)}"
         )
     total = total.reshape(()).to(torch.promote_types(total.dtype, torch.float32))
     if weight is None:
         return Loss(total * samples, samples)
-    return Loss(total, weight.detach().reshape(()) if isinstance(weight, Tensor) else float(weight))
+    if isinstance(weight, Real):
+        return Loss(total, float(weight))
+    if isinstance(weight, Tensor) and weight.numel() == 1 and not weight.requires_grad:
+        return Loss(total, weight.reshape(()))
+    raise UserError(
+        "a loss that returns two values must return (sum, count), where the count is one number "
+        f"without a gradient; this one has {_describe(weight)}. Add a second loss to the first, "
+        "and return no outputs or metrics"
+    )
+
+
+def _describe(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return f"type {type(value).__name__}"
+    return f"shape {list(value.shape)}" if value.numel() != 1 else "a gradient"
 
 
 def _digest(value: Any) -> str:

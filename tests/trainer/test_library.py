@@ -262,6 +262,25 @@ def test_a_loss_for_each_sample_is_explained(tmp_path):
         finish(tmp_path, parts=parts, loss=lambda batch: parts["model"](batch[0]))
 
 
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        (lambda outputs: outputs, r"shape \[16, 1\]"),
+        (lambda outputs: outputs.abs().mean(), "a gradient"),
+        (lambda outputs: {"accuracy": 0.5}, "type dict"),
+    ],
+    ids=["outputs", "a second loss", "metrics"],
+)
+def test_a_second_value_that_is_no_count_is_explained(tmp_path, second, message):
+    def loss(batch):
+        outputs = parts["model"](batch[0])
+        return outputs.square().mean(), second(outputs)
+
+    parts = small()
+    with pytest.raises(elastic_gpt.UserError, match=rf"\(sum, count\).* has {message}"):
+        finish(tmp_path, parts=parts, loss=loss)
+
+
 PLAIN = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=3)
 
 
