@@ -51,7 +51,9 @@ class Status:
 def watch_for_life(run: Run) -> Life:
     """Takes up to one heartbeat if the run trains, and several if it does not."""
     pulse, launches = Pulse(run, extra_s=run.generations.heartbeat_interval_s), Launches(run)
-    while not pulse.is_over and ((nodes := launches.beats()) or (pulse.start and not pulse.end)):
+    while not _is_done(pulse.end) and (
+        (nodes := launches.beats()) or (pulse.start and not pulse.end)
+    ):
         if not pulse.moves():
             is_new = (beat != nodes.get(name) for name, beat in launches.beats().items())
             return "waiting" if any(is_new) else "silent"
@@ -121,13 +123,18 @@ def _skipped(run: Run, progress: Record) -> int:
     )
 
 
+def _is_done(end: Record | None) -> bool:
+    """A failure is not the last word, since `launch` may have restarts left."""
+    return end is not None and end["outcome"] in ("finished", "stopped")
+
+
 def _state(start: Record, end: Record | None, life: Life) -> RunState:
-    outcome = end["outcome"] if end else None
-    if end and outcome in FINAL_OUTCOMES:
-        return end["outcome"]
-    if life != "silent":
+    if life != "silent" and not _is_done(end):
         return "running"
-    return "lost" if start.get("members") and outcome != "signalled" else "stopped"
+    if end and end["outcome"] in FINAL_OUTCOMES:
+        return end["outcome"]
+    is_signalled = end and end["outcome"] == "signalled"
+    return "lost" if start.get("members") and not is_signalled else "stopped"
 
 
 def _budget(start: Record, beat: Record, progress: Record) -> str | None:

@@ -314,7 +314,7 @@ def test_status_and_stop_compare_no_clocks(tmp_path, capsys, skew_s):
     assert capsys.readouterr().out == "stopped at step 7, with no snapshot\n"
 
 
-@pytest.mark.parametrize("outcome", [None, "signalled", "interrupted"])
+@pytest.mark.parametrize("outcome", [None, "signalled", "interrupted", "failed"])
 def test_a_run_whose_nodes_are_between_generations_is_running(tmp_path, capsys, outcome):
     run = new_run(tmp_path)
     add_generation(run, 0, 0, 100, 2, outcome, peer_timeout=0.5)
@@ -323,6 +323,13 @@ def test_a_run_whose_nodes_are_between_generations_is_running(tmp_path, capsys, 
         found = fields(capsys, run)
         assert main(["status", str(run), "--check"]) == 1
     assert (found["state"], found["waiting_for_nodes"]) == ("running", True)
+
+
+def test_a_run_has_failed_once_no_launch_is_left_to_restart_it(tmp_path, capsys):
+    run = new_run(tmp_path)
+    add_generation(run, 0, 0, 100, 2, "failed", heartbeat_interval=0.1, peer_timeout=0)
+    (run.folder / "launches").publish_json("killed.json", {})
+    assert fields(capsys, run)["state"] == "failed"
 
 
 def test_stop_follows_a_job_that_regroups(tmp_path, capsys):
