@@ -29,6 +29,7 @@ class State:
         # Workers with the same label hold the same bits. None while the tensors are not whole.
         self.label: str | None = None
         self.unfinished: Work | None = None  # of the next step, from a group that was lost
+        self.largest_even_share = 0  # of this worker, in any group so far
         self._lock, self._is_final = threading.Lock(), False
         self._side_stream = SideStream(self.device.torch_device) if self.device.is_gpu else None
 

@@ -94,6 +94,7 @@ class Stepper:
         # The true weight is known only after the step, so the backward passes go by this one.
         self._usual_weight = self._size * self._workload.units_per_sample
         config, world, least = self._config, self._world, self._workload.least_batch
+        state.largest_even_share = max(state.largest_even_share, -(-self._size // world.size))
         grain = settings.micro_batch if config.exact else world.shards * least
         self.shares = Shares(
             world.replicas.size,
@@ -199,9 +200,8 @@ class Stepper:
     def _micro_batches(self, share: range) -> list[range]:
         config, limit, least = self._config, self._settings.micro_batch, self._workload.least_batch
         if config.batch != "auto" and not config.exact:
-            # A larger share comes as more micro-batches, since larger ones have never had to fit.
-            even = -(-self._size // self._world.size)
-            limit = min(limit, max(even, 2 * least - 1))
+            # Shares by speed must not make a micro-batch larger than any that has had to fit.
+            limit = min(limit, max(self._state.largest_even_share, 2 * least - 1))
         if not config.exact and 1 < least == limit < len(share):
             return split(share, len(share) // least)  # one is too large rather than too small
         return self._reducer.micro_batches(share, limit)

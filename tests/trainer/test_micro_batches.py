@@ -1,4 +1,4 @@
-"""BatchNorm cannot train on a single sample, however a step is divided."""
+"""However a step is divided, a micro-batch fits in memory and is no single sample for BatchNorm."""
 
 import itertools
 from types import SimpleNamespace
@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import elastic_gpt
+from elastic_gpt.distributed.world import World
 from elastic_gpt.engine.device import Device
 from elastic_gpt.engine.parallel.layout import Reducer
 from elastic_gpt.engine.schedule import Progress
@@ -15,7 +16,7 @@ from elastic_gpt.trainer.options import ScriptOptions
 from tests.trainer.plain import small
 
 
-def micro_batches(size, batch, speeds, end):
+def micro_batches(size, batch, speeds, end=None, was_alone=False):
     """Those of all workers, in order."""
     config = ScriptOptions(global_batch=size, batch=batch)
     state = SimpleNamespace(
@@ -24,7 +25,10 @@ def micro_batches(size, batch, speeds, end):
         device=Device(torch.device("cpu")),
         update=SimpleNamespace(),
         progress=Progress.at_start(config),
+        largest_even_share=0,
     )
+    if was_alone:
+        Stepper(state, SimpleNamespace(world=World()), None, StepSettings(batch))
     world = SimpleNamespace(size=len(speeds), shards=1, replicas=SimpleNamespace(size=len(speeds)))
     reducer = SimpleNamespace(world=world, micro_batches=lambda *a: Reducer.micro_batches(None, *a))
     stepper = Stepper(state, reducer, None, StepSettings(batch, speeds=speeds, end=end))
@@ -39,6 +43,11 @@ def test_no_division_leaves_a_single_sample(speeds):
         assert [*itertools.chain(*found)] == [*range(count)]
         assert all(2 <= len(each) <= max(3, batch) for each in found)
         assert sum(len(each) > batch for each in found) <= count % 2
+
+
+@pytest.mark.parametrize(("was_alone", "sizes"), [(False, [6, 6, 4]), (True, [12, 4])])
+def test_a_fast_worker_takes_micro_batches_as_large_as_have_had_to_fit(was_alone, sizes):
+    assert [*map(len, micro_batches(16, 16, (3, 1), was_alone=was_alone))] == sizes
 
 
 def test_an_odd_batch_trains_in_pairs_and_exact_says_why_it_cannot(tmp_path):
