@@ -148,6 +148,7 @@ def main(argv: list[str] | None = None) -> None:
             remaining = [
                 f for f in faults if f not in ("restart-etcd", SLOW_JOIN)
             ] * arguments.repeats
+            remaining += ["join"] * (remaining[-1:] in (["kill"], ["terminate"]))
             remaining += ["restart-etcd"] * ("restart-etcd" in faults and name != "torchft")
             while remaining:
                 one_job(name, remaining, arguments, data, result)

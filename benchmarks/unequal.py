@@ -27,8 +27,8 @@ from elastic_gpt.run.folder import Run
 from elastic_gpt.testbed.etcd import Etcd
 from elastic_gpt.testbed.job import TRAINER, LocalJob, Step, elastic_flags
 
-SETTLING_STEPS = 12  # after the join; the measurement takes the steps from there up to the 20th
-STEPS = 8
+SETTLING_STEPS = 40  # after the join, in which the shares are chosen and then adjusted once
+STEPS = 20
 
 
 @contextlib.contextmanager
@@ -73,8 +73,8 @@ def unequal_nodes(preset: str, global_batch: int, data: str, shares: str) -> Row
         job = stack.enter_context(LocalJob(folder, launch, [*TRAINER, *flags]))
         with on_core(0):
             fast = job.add_node(env={"OMP_NUM_THREADS": "1"})
-        job.wait_for_steps(1)
         throttle(stack)
+        job.wait_for_steps(1, STEPS)
         with on_core(1):
             job.add_node(env={"OMP_NUM_THREADS": "1"})
         job.wait_for_steps(2, 1)
@@ -82,8 +82,9 @@ def unequal_nodes(preset: str, global_batch: int, data: str, shares: str) -> Row
         row["both"] = steps_per_s(job, 2, SETTLING_STEPS, STEPS)
         nodes = read_status(Run(f"{folder}/run")).nodes
         fast.kill()
-        row["slow"] = steps_per_s(job, 1, 1, STEPS // 2)
-        return row | {"ratio": row["both"] / (row["fast"] + row["slow"]), "nodes": nodes}
+        row["slow"] = steps_per_s(job, 1, 1, STEPS // 4)
+        ratio, gain = row["both"] / (row["fast"] + row["slow"]), row["both"] / row["fast"]
+        return row | {"ratio": ratio, "gain": gain, "nodes": nodes}
 
 
 def unequal_in_turns(preset: str, global_batch: int, shares: str) -> Row:
@@ -92,7 +93,10 @@ def unequal_in_turns(preset: str, global_batch: int, shares: str) -> Row:
     core = sorted(os.sched_getaffinity(0))[int(os.environ["RANK"])]
     os.sched_setaffinity(0, {core})
     config, device, world = rig.set_up(preset, {"global_batch": global_batch, "shares": shares})
-    together, alone = (rig.build(config, device, own)[1] for own in (world, World()))
+    alone = rig.build(config, device, World())[1]
+    state, first = rig.build(config, device, World())
+    first.train_step()  # as before a join
+    together = rig.build_stepper(state, state.layout.reducer(world))
 
     def speeds(stepper: Stepper, steps: int) -> list[float]:
         world.barrier()
@@ -153,13 +157,13 @@ def main(argv: list[str] | None = None) -> None:
             )
     report.print_table(
         "Steps a second, as medians of the rounds",
-        ["--shares", "fast alone", "slow alone", "both", "of their sum", "each round"],
+        ["--shares", "fast alone", "slow alone", "both", "of their sum", "of the fast one's"],
         [
             [
                 shares,
                 *(f"{statistics.median(r[k] for r in rows):.2f}" for k in ("fast", "slow", "both")),
                 f"{statistics.median(row['ratio'] for row in rows):.0%}",
-                ", ".join(f"{row['ratio']:.0%}" for row in rows),
+                ", ".join(f"{row['gain']:.2f}" for row in rows),
             ]
             for shares, rows in rounds.items()
             if rows
