@@ -30,6 +30,7 @@ test: $(READY)
 	$(VENV)/bin/pytest -n $(JOBS) --dist worksteal -m "not slow"
 
 test-slow: $(READY)
+	$(VENV)/bin/python -m compileall -q elastic_gpt
 	$(VENV)/bin/pytest -n $(JOBS) --maxschedchunk 1 -m slow
 
 lint: $(READY)
