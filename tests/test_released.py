@@ -15,6 +15,7 @@ import pytest
 from elastic_gpt.cli import main
 from elastic_gpt.data.dataset import Dataset
 from elastic_gpt.rendezvous.regroup import find_regrouper
+from elastic_gpt.report.status import read_status
 from elastic_gpt.run.folder import Run
 from elastic_gpt.tokenizer import BytePairTokenizer, Tokenizer
 from tests.islands.test_training import merged
@@ -81,6 +82,13 @@ def test_a_stored_island_run_goes_on_as_an_island_with_each_sample_used_once(exp
     command = [sys.executable, "-m", "elastic_gpt", "train", "--out=islands", "--steps=24"]
     subprocess.run([*command, *PER_NODE], capture_output=True, check=True)
     assert sorted(merged(Run("islands"))) == list(range(24 * 4))
+
+
+@since_islands_and_chats
+def test_the_members_of_a_run_that_has_ended_are_its_last_islands(expected):
+    status = read_status(Run("islands"))
+    assert status.members == [island["name"] for island in status.islands]
+    assert status.world_size == 2
 
 
 @since_islands_and_chats

@@ -41,7 +41,8 @@ def main(argv: Sequence[str]) -> int:
         for finding in findings:
             print(f"checked {finding}")
         publish(staged, destination)
-        print(f"exported step {step} of {source.run} to {destination}", flush=True)
+        also = ", with model.gguf for llama.cpp" if gguf else ""
+        print(f"exported step {step} of {source.run} to {destination}{also}", flush=True)
         if repository:
             print(f"pushed {repository.push(staged, f'Export step {step} with elastic-gpt')}")
     return 0

@@ -101,7 +101,7 @@ def _launch_gpt(options: argparse.Namespace, argv: list[str], training: list[str
     is_finished = partial(checks.is_finished, patient, config.budget, mix)
     # A node that boots after the end must not wait for peers, or an etcd, that are long gone.
     if not options.dry_run and is_finished():
-        print(f"{run} has finished; give a larger budget to train on", flush=True)
+        print(f"{run} has finished; to train on, give a larger budget such as --steps", flush=True)
         return _conclude(patient, Ending(is_finished=True), is_finished, options, owner)
     plan = make_plan(cluster, config, out, options.restarts)
     if options.dry_run:

@@ -86,7 +86,7 @@ class LaunchLock:
             timeout=600,
         )
         if child.returncode is None:
-            print(f"launched as process {child.pid}; the log is {log}")
+            print(f"launched as process {child.pid}; the log is {log.absolute()}")
         else:
             sys.stderr.write(log.read_bytes()[start:].decode(errors="replace"))
         return child.returncode or 0

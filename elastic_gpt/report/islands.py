@@ -34,8 +34,10 @@ def read_islands(beats: list[Record]) -> list[Record]:
 
 
 def members(islands: list[Record]) -> list[str]:
-    """The island of each worker that is there."""
-    there = (island for island in islands if island["state"] not in ("left", "missing"))
+    """The island of each worker that is there, or once all have gone, of the last to leave."""
+    last = max((island["round"] for island in islands), default=0)
+    there = [island for island in islands if island["state"] not in ("left", "missing")]
+    there = there or [island for island in islands if island["round"] == last]
     return [island["name"] for island in there for _ in range(island["workers"])]
 
 
