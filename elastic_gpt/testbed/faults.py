@@ -36,7 +36,7 @@ class Recovery:
     event: str
     nodes: int  # afterwards
     time: float
-    before: Step  # the steps on either side of the longest gap
+    before: Step  # the steps on either side of the pause
     after: Step
     step_s: float  # what a step takes when nothing happens
     steps_redone: int
@@ -52,6 +52,16 @@ def useful_seconds(steps: list[Step], recoveries: list[Recovery]) -> float:
     pauses = {recovery.after: recovery.pause_s for recovery in recoveries}
     latest = {b.step: b.time - a.time - pauses.get(b, 0.0) for a, b in itertools.pairwise(steps)}
     return sum(seconds for number, seconds in latest.items() if number <= steps[-1].step)
+
+
+def longest_pause(steps: list[Step], earlier_step_s: float) -> tuple[Step, Step, float]:
+    """The steps on either side of it, and the usual step of the group that ended it.
+
+    Until a newcomer is in, the smaller group takes its longer steps, and those are no pauses.
+    """
+    usual_s = {steps[-1].world: _step_seconds(steps)}
+    gaps = [(a, b, usual_s.get(b.world, earlier_step_s)) for a, b in itertools.pairwise(steps)]
+    return max(gaps, key=lambda gap: gap[1].time - gap[0].time - gap[2])
 
 
 def _step_seconds(steps: list[Step]) -> float:
@@ -192,15 +202,15 @@ class Saboteur:
         job = self._job
         job.catch_up()
         # Waits end at a step's line, but a fault may strike at any point of a step.
-        time.sleep(self._phases.uniform(0, _step_seconds(job.steps)))
+        earlier_step_s = _step_seconds(job.steps)
+        time.sleep(self._phases.uniform(0, earlier_step_s))
         job.catch_up()
         first, struck = len(job.steps) - 1, time.time()
         action()
         nodes = nodes() if callable(nodes) else nodes
         job.wait_for_steps(nodes, count=4)
         steps = job.steps[first:]
-        before, after = max(itertools.pairwise(steps), key=lambda pair: pair[1].time - pair[0].time)
-        step_s = _step_seconds(steps)
+        before, after, step_s = longest_pause(steps, earlier_step_s)
         return Recovery(event, nodes, struck, before, after, step_s, count_redone(steps))
 
     def _add_node(self) -> None:

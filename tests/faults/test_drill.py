@@ -14,7 +14,7 @@ import pytest
 from elastic_gpt.cli import main
 from elastic_gpt.rendezvous.network import free_port
 from elastic_gpt.testbed.drill import Drill
-from elastic_gpt.testbed.faults import Recovery, useful_seconds
+from elastic_gpt.testbed.faults import Recovery, longest_pause, useful_seconds
 from elastic_gpt.testbed.hosts import namespaces_allowed
 from elastic_gpt.testbed.job import Step, count_redone
 from tests.jobs import status, train
@@ -95,6 +95,23 @@ def test_steps_that_were_lost_are_not_useful_even_before_they_are_redone():
     steps = [Step(time, n, 1) for time, n in [(0, 1), (1, 2), (2, 3), (3, 4), (4, 5), (14, 3)]]
     fall_back = Recovery("damage", 1, 4, steps[-2], steps[-1], step_s=1, steps_redone=3)
     assert useful_seconds(steps, [fall_back]) == 2
+
+
+@pytest.mark.parametrize(
+    ("times", "worlds", "earlier_step_s", "pause_s"),
+    [
+        ([0, 8, 16, 21, 25, 29, 33], [1, 1, 1, 2, 2, 2, 2], 8, 1),
+        ([0, 8, 19, 24, 28, 32, 36], [1, 1, 1, 2, 2, 2, 2], 8, 3),
+        ([0, 4, 8, 18, 26, 34, 42], [2, 2, 2, 1, 1, 1, 1], 4, 2),
+    ],
+    ids=["a join", "a stall before a join", "a loss"],
+)
+def test_a_pause_is_the_time_beyond_a_usual_step_of_the_same_group(
+    times, worlds, earlier_step_s, pause_s
+):
+    steps = [Step(*each) for each in zip(times, range(7), worlds, strict=True)]
+    before, after, step_s = longest_pause(steps, earlier_step_s)
+    assert after.time - before.time - step_s == pause_s
 
 
 def test_a_drill_fails_when_the_weights_differ(story_data, tmp_path, monkeypatch, capsys):
