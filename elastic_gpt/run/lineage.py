@@ -63,7 +63,10 @@ class Lineage:
         latest, start = self._generations.last_claim(self._generations.latest_number(generation))
         is_ours = start.get("group") in self.groups
         is_finished = not is_ours and (latest.end() or {}).get("outcome") == "finished"
-        return rules.standing(era, self.groups, own, latest.number, start, is_finished)
+        found = rules.standing(era, self.groups, own, latest.number, start, is_finished)
+        if found is not Standing.LATEST:
+            self.check_run()  # a run that was deleted meanwhile reads like one that has gone on
+        return found
 
     def check(self, generation: int, era: int, *, may_be_overtaken: bool = False) -> None:
         """Raise unless a state of that generation and era may be written now."""

@@ -99,3 +99,21 @@ def test_nothing_is_claimed_or_written_in_place_of_a_run_that_is_gone(run, linea
         with pytest.raises(Vanished):
             attempt()
     assert run.generations.latest_number() == 0
+
+
+def test_a_run_that_is_deleted_during_a_check_is_gone_and_not_outdated(run, lineage, monkeypatch):
+    """An outdated worker restarts, and would begin a new run in the empty folder."""
+    run.write_description(Description("toy", {}, [], "data", "fingerprint", created=1.0))
+    ours = lineage("ours")
+    ours.adopt(run.description.run_id, era=1, generation=0)
+    ours.claim("ours", {})
+
+    def read_and_delete():
+        monkeypatch.undo()
+        found = run.read_id()
+        shutil.rmtree(str(run))
+        return found
+
+    monkeypatch.setattr(run, "read_id", read_and_delete)
+    with pytest.raises(Vanished):
+        ours.check(1, era=1)
