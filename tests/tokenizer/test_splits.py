@@ -65,12 +65,10 @@ def test_random_unicode_is_split_as_by_the_library(split):
 
 @pytest.mark.slow
 @every_rule
-def test_every_character_is_split_as_by_the_library(split):
-    for first in range(0, 0x110000, 0x10000):
-        codes = [code for code in range(first, first + 0x10000) if not 0xD800 <= code < 0xE000]
-        assert_split_as_by_the_library(
-            ["".join(f"a{c}1{c}!{c}'{c}x" for c in map(chr, codes))], split
-        )
+@pytest.mark.parametrize("plane", range(17))
+def test_every_character_is_split_as_by_the_library(plane, split):
+    codes = [code for code in range(plane << 16, (plane + 1) << 16) if not 0xD800 <= code < 0xE000]
+    assert_split_as_by_the_library(["".join(f"a{c}1{c}!{c}'{c}x" for c in map(chr, codes))], split)
 
 
 @pytest.mark.slow
