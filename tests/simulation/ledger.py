@@ -92,7 +92,9 @@ class Ledger:
         folder, _, name = path.rpartition("/")
         is_in_run = store is self._cluster.bucket
         if name.startswith("end-") and data and json.loads(data)["outcome"] == "finished":
-            self._require_finished(f"{path} says finished", self.seed)
+            # A write that was under way as the run was deleted lands where there is no run.
+            if "bucket/run/run.json" in store.files:
+                self._require_finished(f"{path} says finished", self.seed)
         elif name == "manifest.json" and data and (held := _read(store, folder, data)):
             self.stored[store, folder] = held
             if is_in_run:
