@@ -1,5 +1,6 @@
 """What torchrun's variables tell a worker."""
 
+import hashlib
 import os
 import secrets
 import signal
@@ -7,6 +8,7 @@ import socket
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -35,6 +37,7 @@ class WorkerEnv:
     master_address: str | None = None  # None without a launcher
     agent_pid: int | None = None
     restarts_left: int = 0
+    agent_folder: Path | None = None  # it outlasts restarts, and the next torchrun has another
 
     @classmethod
     def alone(cls) -> "WorkerEnv":
@@ -65,6 +68,7 @@ class WorkerEnv:
             agent_pid=os.getppid(),
             restarts_left=int(env["TORCHELASTIC_MAX_RESTARTS"])
             - int(env["TORCHELASTIC_RESTART_COUNT"]),
+            agent_folder=_log_folder(Path(env.get("TORCHELASTIC_ERROR_FILE", ""))),
         )
 
     @property
@@ -73,6 +77,16 @@ class WorkerEnv:
 
     def agent_is_gone(self) -> bool:
         return self.agent_pid is not None and os.getppid() != self.agent_pid
+
+    def note_on(self, url: str) -> Path | None:
+        """A file that this worker shares with those that restarts put in its place."""
+        name = hashlib.sha256(os.fsencode(url)).hexdigest()[:16]
+        return self.agent_folder and self.agent_folder / f"run-{name}-{self.local_rank}"
+
+
+def _log_folder(error_file: Path) -> Path | None:
+    """torchrun empties an attempt's folder for the next start, but not the one above it."""
+    return error_file.parents[2] if error_file.match("*/attempt_*/*/error.json") else None
 
 
 def process_start_time() -> float:

@@ -5,7 +5,10 @@ run folder may hold a claim that its members never heard of, made by a leader th
 claim names its group, and a claim by a group that the state has passed through is no rival's.
 """
 
+import os
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 
 from elastic_gpt.errors import UserError
 from elastic_gpt.run import rules
@@ -21,18 +24,24 @@ class Vanished(UserError):
 
 
 class Lineage:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, note: Path | None = None) -> None:
+        """The file `note` passes the run's id on to the worker that a restart puts in this one's
+        place, which would otherwise begin a new run where one has been deleted."""
         self.run_id = ""  # tells this run from another that has been at the same URL
         self.era = 0  # of the state
         self.generation = 0  # the latest of that era that is known to be claimed
         self.groups: list[str] = []  # their ids, oldest first
         self._run, self._generations = run, run.generations
+        self._note, self._noted_id = note, _noted_by_another_process(note) if note else ""
 
     def add(self, groups: Iterable[str]) -> None:
         self.groups = list(dict.fromkeys([*self.groups, *groups]))[-MAX_GROUPS:]
 
     def adopt(self, run_id: str, era: int, generation: int) -> None:
         """Together with a state."""
+        if self._note and not self.run_id:
+            with suppress(OSError):  # a full disk must not stop the training
+                self._note.write_text(f"{os.getpid()} {run_id}")
         self.run_id, self.era, self.generation = run_id, era, generation
 
     def learn(self, generation: int) -> None:
@@ -77,7 +86,8 @@ class Lineage:
             raise Replaced(f"another group has taken over from generation {generation}")
 
     def check_run(self) -> None:
-        if self.run_id and self.run_id != self._run.read_id():
+        run_id = self.run_id or self._noted_id
+        if run_id and run_id != self._run.read_id():
             raise Vanished(
                 f"the run that this job was training is no longer at {self._run}: it has been "
                 "deleted or moved, or its drive is not mounted"
@@ -86,3 +96,12 @@ class Lineage:
     def _groups_before(self, group: str) -> list[str]:
         groups = self.groups
         return groups[: groups.index(group)] if group in groups else []
+
+
+def _noted_by_another_process(note: Path) -> str:
+    """A script may itself delete a run that it has trained, and begin another there."""
+    with suppress(OSError):
+        writer, _, run_id = note.read_text().partition(" ")
+        if writer != str(os.getpid()):
+            return run_id
+    return ""

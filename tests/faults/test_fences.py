@@ -1,5 +1,7 @@
 """Writers whose time is over, and rivals, leave the run's newest snapshot as it should be."""
 
+import shutil
+
 import pytest
 
 from elastic_gpt.cli import main
@@ -32,6 +34,20 @@ def test_a_job_whose_run_is_deleted_saves_to_its_own_disk_and_fails(
         final = status(job.out)
         assert (final.state, final.step, final.generation) == ("finished", 3, 1)
         assert main(["snapshots", job.out, "--verify"]) == 0
+
+
+@pytest.mark.parametrize("backend", ["etcd3", pytest.param("etcd", marks=pytest.mark.slow)])
+def test_a_restart_begins_no_new_run_in_place_of_a_deleted_one(make_job, backend):
+    job = make_job(backend, restarts=1)
+    (node,) = job.start(1)
+    node.freeze()
+    shutil.rmtree(job.out)
+    node.workers()[0].kill()
+    node.thaw()
+
+    job.wait_for(lambda: node.returncode is not None or job.run.read_id(), "the job's end")
+    assert job.run.folder.names() == [], job.output()
+    assert node.returncode != 0 and "is no longer at" in node.output()
 
 
 def test_another_job_is_refused_while_the_first_still_loads(make_job):

@@ -101,6 +101,22 @@ def test_nothing_is_claimed_or_written_in_place_of_a_run_that_is_gone(run, linea
     assert run.generations.latest_number() == 0
 
 
+def test_a_restarted_worker_misses_the_run_but_a_script_may_delete_its_own(
+    run, tmp_path_factory, monkeypatch
+):
+    note = tmp_path_factory.mktemp("agent") / "note"
+    run.write_description(Description("toy", {}, [], "data", "fingerprint"))
+    Lineage(run, note).adopt(run.description.run_id, era=1, generation=1)
+    with monkeypatch.context() as patch:
+        patch.setattr("os.getpid", lambda: -1)
+        restarted = Lineage(run, note)
+    restarted.check_run()
+    shutil.rmtree(str(run))
+    with pytest.raises(Vanished):
+        restarted.check_run()
+    Lineage(run, note).check_run()
+
+
 def test_a_run_that_is_deleted_during_a_check_is_gone_and_not_outdated(run, lineage, monkeypatch):
     """An outdated worker restarts, and would begin a new run in the empty folder."""
     run.write_description(Description("toy", {}, [], "data", "fingerprint", created=1.0))

@@ -39,6 +39,7 @@ class Task:
     workload: Workload
     description: Description
     node_size: int = 1
+    note: Path | None = None  # see `Lineage`
 
     @property
     def config(self) -> Options:
@@ -75,8 +76,9 @@ class Task:
 
 def preflight(env: WorkerEnv, out: str, config: Options, open_workload: OpenWorkload) -> Task:
     device = Device.choose(config, env.gpu_index, env.size)
-    run = Run(out, config.storage_timeout)
+    run, note = Run(out, config.storage_timeout), env.note_on(out)
     try:
+        Lineage(run, note).check_run()
         if config.wandb:
             require_wandb()
         workload = open_workload(run, device, env.local_rank == 0)
@@ -84,7 +86,7 @@ def preflight(env: WorkerEnv, out: str, config: Options, open_workload: OpenWork
     except StorageError as error:
         raise UserError(str(error)) from None
     run.folder.check_writable("--out")
-    return Task(env.job, Run(out), run, workload, description, env.node_size)
+    return Task(env.job, Run(out), run, workload, description, env.node_size, note)
 
 
 def vet(task: Task, peers: Peers, view: View) -> None:

@@ -43,7 +43,7 @@ class Replica:
 
     @classmethod
     def build(cls, task: Task, peers: Peers, shards: ShardGroup | None = None) -> "Replica":
-        config, run, me, lineage = task.config, task.run, peers.me, Lineage(task.run)
+        config, run, me, lineage = task.config, task.run, peers.me, Lineage(task.run, task.note)
         if task.workload.compiles and not me.local_rank:
             write_line(sys.stdout, f"{me.name} compiles the model first; --no-compile skips that")
         state = State(task.workload, shards)
